@@ -1,0 +1,105 @@
+"""Which scheduler takes a group of roots as one kernel, or why none does."""
+
+from collections.abc import Sequence
+
+from fuser_dist.codegen.patterns import Pattern, coalesce, complement, everywhere, size_of
+from fuser_dist.codegen.segment import Frame, Level, Root
+from fuser_dist.codegen.target import Target
+from fuser_dist.ir.nodes import Kind, Tensor
+from fuser_dist.ops.indexing import Scatter
+
+MOST_ROOTS = 32
+MOST_NODES = 600
+MOST_READS = 64  # a kernel's arguments must fit 4 KB
+# Running sums over rows stay in registers: this many fit one block.
+COLUMN_SUMS_PER_BLOCK = 40 * 1024
+# Up to here one block walks a row fast enough, even if there are few rows.
+LONG_ROW = 256 * 1024
+LONG_STRIDED_ROW = 2048
+
+
+class Refusal(Exception):
+    """Why a group is not one kernel."""
+
+
+def accept(roots: Sequence[Root], target: Target) -> tuple[str, Frame]:
+    """The scheduler's name and the frame, for roots in order. A single root is never refused."""
+    if len(roots) > 1 and (
+        len(roots) > MOST_ROOTS
+        or sum(len(root.inlined) for root in roots) > MOST_NODES
+        or len({tensor for root in roots for tensor in root.reads}) > MOST_READS
+    ):
+        raise Refusal("the kernel would be too large")
+    by_kind = {kind: [r for r in roots if r.node.op.kind is kind] for kind in Kind}
+    if by_kind[Kind.CONSTRAINED]:
+        return "greedy", _greedy(roots, by_kind[Kind.CONSTRAINED])
+    if not by_kind[Kind.REDUCTION]:
+        return "pointwise", _frame(roots, everywhere(max(root.size for root in roots)))
+
+    kept = {root.rows for root in by_kind[Kind.REDUCTION]}
+    space = max(kept, key=lambda pattern: pattern[0][1])
+    crossed = len(kept) > 1
+    if crossed and (len(space) != 2 or kept != {space, complement(space)}):
+        raise Refusal("the reductions are over different axes")
+    frame = _frame(roots, space)
+    sums = sum(root.rows != space for root in by_kind[Kind.REDUCTION])
+    if sums * frame.columns > COLUMN_SUMS_PER_BLOCK * target.largest_cluster:
+        raise Refusal("the sums over rows would not fit in registers")
+    if frame.feeds_back:
+        long, together = (LONG_STRIDED_ROW, 32) if space[-1][1] else (LONG_ROW, 1)
+        if frame.columns > long and frame.rows < together * target.multiprocessors:
+            raise Refusal("the rows are too long and too few to give each to one block")
+    return "normalization" if frame.feeds_back or crossed else "reduction", frame
+
+
+def _greedy(roots: Sequence[Root], constrained: Sequence[Root]) -> Frame:
+    space = constrained[0].rows
+    frame = Frame(space, ())
+    for root in roots:
+        if root.node.op.kind is not Kind.POINTWISE:
+            own = frame.with_columns(root.size // frame.rows)
+            if root.size % frame.rows or coalesce(root.rows) != coalesce(own):
+                raise Refusal("the constrained and reduced axes differ")
+    scatters = [root for root in constrained if isinstance(root.node.op, Scatter)]
+    if scatters and any(r is not scatters[0] and r.node.op.kind is not Kind.POINTWISE for r in roots):
+        raise Refusal("a scatter shares its kernel with pointwise ops only")
+    return _frame(roots, space, any_width=not scatters)
+
+
+def _frame(roots: Sequence[Root], space: Pattern, any_width: bool = False) -> Frame:
+    """Each root's level, if all read each other only at their own row and column."""
+    frame = Frame(space, ())
+    full = frame.rows * frame.columns
+    levels: dict[Tensor, Level] = {}
+    reduced: set[Tensor] = set()  # what depends on a reduction of its row
+    feeds_back = False
+    for root in roots:
+        kind, sources = root.node.op.kind, [t for t in root.reads if t in levels]
+        width, rest = divmod(root.size, frame.rows)
+        if root.size == full or (any_width and not rest and width > 1):
+            level = Level.ELEMENT
+        elif kind is Kind.POINTWISE and sources and levels[sources[0]] is not Level.ELEMENT:
+            level = levels[sources[0]]
+        else:
+            raise Refusal("the iteration spaces differ")
+
+        for source in sources:
+            if levels[source] is level:
+                aligned = source.size == root.size, everywhere(root.size)
+            else:
+                aligned = (levels[source], level) == (Level.ROW, Level.ELEMENT), coalesce(frame.with_columns(width))
+            if not aligned[0] or root.reads[source] != {aligned[1]}:
+                raise Refusal("a result would be read at other positions than it is computed at")
+        follows = not reduced.isdisjoint(sources)
+        feeds_back |= follows and level is Level.ELEMENT
+
+        result = root.node.outputs[0]
+        if kind is Kind.REDUCTION:
+            across = not any_width and root.rows != space
+            level = Level.COLUMN if across else Level.ROW
+        elif kind is Kind.CONSTRAINED and any_width and result.size == size_of(space):
+            level = Level.ROW
+        levels.update(dict.fromkeys(root.node.outputs, level))
+        if follows or (kind is Kind.REDUCTION and level is Level.ROW):
+            reduced.update(root.node.outputs)
+    return Frame(space, tuple(levels[root.node.outputs[0]] for root in roots), feeds_back)

@@ -1,0 +1,1 @@
+"""The program representation: dtypes, nodes, factor rules, domains, layouts and indices."""

@@ -1,0 +1,233 @@
+"""Immutable nodes and tensors, and `Op`, the declaration that every op fills in."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from fuser_dist.errors import TraceError
+from fuser_dist.ir.dtypes import DType
+from fuser_dist.ir.factors import Rule, Shape
+from fuser_dist.ir.index import Index
+from fuser_dist.ir.layout import Layout
+from fuser_dist.mesh.sharding import Sharding
+
+Type = tuple[Shape, DType]
+
+
+class Kind(Enum):
+    VIEW = "view"  # renames elements
+    POINTWISE = "pointwise"  # each result element can be computed alone
+    REDUCTION = "reduction"
+    CONSTRAINED = "constrained"  # needs a whole axis at once: sort, scan, scatter
+    LIBRARY = "library"
+    COLLECTIVE = "collective"
+    CONSTANT = "constant"  # data that the plan carries
+
+
+class Site(NamedTuple):
+    """Where a node comes from. Each pullback opens a `phase`, each checkpoint a `region`."""
+
+    line: str = ""
+    phase: int = 0
+    region: int = 0
+
+
+class Tensor:
+    """An input, or one result of a node. It has a sharding once that is decided."""
+
+    __slots__ = ("dtype", "node", "shape", "sharding")
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: DType,
+        sharding: Sharding | None = None,
+        node: "Node | None" = None,
+    ) -> None:
+        self.shape, self.dtype, self.sharding, self.node = shape, dtype, sharding, node
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def op(self) -> "Op | None":
+        return None if self.node is None else self.node.op
+
+    @property
+    def placed(self) -> Sharding:
+        """The sharding, where it must be known."""
+        assert self.sharding is not None
+        return self.sharding
+
+    def __repr__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+class Node:
+    """An op applied to tensors."""
+
+    __slots__ = ("inputs", "op", "outputs", "site")
+
+    def __init__(
+        self,
+        op: "Op",
+        inputs: tuple[Tensor, ...],
+        site: Site,
+        types: Sequence[Type],
+        shardings: Sequence[Sharding | None] | None = None,
+    ) -> None:
+        self.op, self.inputs, self.site = op, inputs, site
+        self.outputs = tuple(
+            [Tensor(*t, shardings[i] if shardings else None, self) for i, t in enumerate(types)]
+        )
+
+    @property
+    def rule(self) -> Rule:
+        return _rule(self.op, tuple([tensor.shape for tensor in self.inputs]))
+
+
+@lru_cache(maxsize=8192)
+def _rule(op: "Op", shapes: tuple[Shape, ...]) -> Rule:
+    return op.rule(*shapes)
+
+
+class Shard(NamedTuple):
+    """One rank's view of a sharded node."""
+
+    node: Node
+    rank: int
+
+    @property
+    def shape(self) -> Shape:
+        """The local shape of the first result."""
+        return self.node.outputs[0].placed.local_shape(self.rank)
+
+    def operand_blocks(self, operand: int, axis: int) -> np.ndarray:
+        return self.node.inputs[operand].placed.blocks(axis, self.rank)
+
+    def result_blocks(self, axis: int) -> np.ndarray:
+        return self.node.outputs[0].placed.blocks(axis, self.rank)
+
+
+class Reader(Protocol):
+    """What code generation offers an op for stating one element of its result."""
+
+    def read(self, tensor: Tensor, index: Sequence[Index]) -> Any:
+        """The value of `tensor` at `index`."""
+
+    def compute(self, template: str, dtype: DType, *operands: Any) -> Any:
+        """A CUDA expression, with `{0}`, `{1}`, ... for the operands."""
+
+    def rounded(self, value: Any, dtype: DType) -> Any:
+        """`value` as it would be after a store as `dtype`."""
+
+    def constant(self, node: Node) -> Any:
+        """The `value` of the node's op, as a kernel argument."""
+
+    def integer(self, index: Index) -> Any:
+        """An index as an int64 value."""
+
+    def as_index(self, value: Any, extent: int) -> Index:
+        """A value known to lie below `extent`, as an index."""
+
+    def choose(self, test: Index, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        """`yes()` where `test >= 0`, else `no()`. Each reads memory only where it is chosen."""
+
+    def checked(self, value: Any, low: int, high: int, node: Node) -> Any:
+        """`value`, which is reported to the host unless `low <= value < high`."""
+
+    def random(self, bits: int, seed: Any, stream: Any, position: Any) -> Any:
+        """The Philox bits of one element."""
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op with its static attributes. A subclass states everything about it in one place."""
+
+    kind: ClassVar[Kind] = Kind.POINTWISE
+    has_effect: ClassVar[bool] = False  # it runs even if nothing reads its results
+    # Whether `local` copes with empty tensors. If not, it is skipped: empty operands give the
+    # identity of the rule's `combine`.
+    fills_empty: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def exact(self) -> bool:
+        """Whether half-precision operands are rounded first, though a kernel holds float32."""
+        return False
+
+    @property
+    def cost(self) -> int:
+        """Roughly the instructions that one element takes."""
+        return 0 if self.kind is Kind.VIEW else 1
+
+    def infer(self, *inputs: Tensor) -> Sequence[Type]:
+        """The shape and dtype of each result."""
+        raise NotImplementedError
+
+    def rule(self, *shapes: Shape) -> Rule:
+        """The factor rule for operands of these shapes."""
+        raise NotImplementedError
+
+    def linear_in(self, node: Node) -> tuple[int, ...]:
+        """The operands that may all be pending sums, which makes the result one."""
+        return ()
+
+    def numpy(self, *arrays: np.ndarray) -> Any:
+        """The meaning: one array, or a tuple of them. Half precision comes as float32."""
+        raise NotImplementedError
+
+    def element(self, reader: Reader, node: Node, index: Sequence[Index]) -> Any:
+        """The CUDA value of one result element of a view or a pointwise op."""
+        raise NotImplementedError
+
+    def composite(self, *inputs: Tensor) -> Sequence[Tensor] | None:
+        """The op in terms of others, for where no library has a kernel for it."""
+        return None
+
+    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
+        """Each operand's cotangent or None, over `TensorView`s; it may still be broadcast."""
+        raise TraceError(f"{self.name} has no gradient")
+
+    def local(self, shard: Shard, *inputs: Tensor) -> "Op | Sequence[Tensor]":
+        """What one rank applies to its parts of the operands: an op, or results built here."""
+        return self
+
+    def shortlist(self, node: Node, ranks: Sequence[int]) -> "tuple[int, Op, Op] | None":
+        """A way around gathering a whole axis, given how many ranks share each operand axis.
+
+        It is the axis, an op that each rank applies to its part, and an op that finishes from
+        the gathered results of the first.
+        """
+        return None
+
+    def view(self, layout: Layout) -> Layout | None:
+        """The layout of a view's result, given its operand's, if strides can say it."""
+        return None
+
+    def unview(self, layout: Layout, shape: Shape) -> Layout | None:
+        """The layout that a view's operand needs for the result to have `layout`."""
+        return None
+
+    def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
+        """Whether a library or collective can read this layout, or write it as that result."""
+        return layout.is_dense
+
+    def __str__(self) -> str:
+        shown = [f for f in dataclasses.fields(self) if f.repr]
+        attributes = ", ".join(f"{f.name}={getattr(self, f.name)}" for f in shown)
+        return f"{self.name}<{attributes}>" if attributes else self.name

@@ -1,0 +1,81 @@
+"""Turns segments and barrier nodes into steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fuser_dist.codegen.generate import generate, scheduler_name
+from fuser_dist.codegen.segment import Segment
+from fuser_dist.codegen.target import Target
+from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.nodes import Node, Tensor
+from fuser_dist.lowering.buffers import Buffer, Place
+from fuser_dist.lowering.gemm import Gemm
+from fuser_dist.lowering.layouts import Arrangement
+from fuser_dist.lowering.steps import Kernel, Start, Step, Wait
+from fuser_dist.lowering.transfer import Transfer
+
+
+def make_steps(work: Sequence[Segment | Node], arrangement: Arrangement) -> list[Kernel | Start]:
+    def place(tensor: Tensor) -> Place:
+        return arrangement.place_of(tensor) or arrangement.ensure_place(tensor)
+
+    steps: list[Kernel | Start] = []
+    for item in work:
+        reads, writes = tuple(map(place, item.inputs)), tuple(map(place, item.outputs))
+        if isinstance(item, Segment):
+            steps.append(Kernel(item.scheduler, item, reads, writes))
+        elif isinstance(item.op, Transfer):
+            steps.append(Start(item.op, reads, writes, item.site.line))
+        else:
+            steps.append(Kernel("matmul" if isinstance(item.op, Gemm) else "attention", item, reads, writes))
+    return steps
+
+
+def schedule_kernels(steps: Sequence[Kernel | Start], target: Target) -> list[Kernel | Start]:
+    """Gives each segment its launches. A reduction across blocks takes two."""
+    scheduled: list[Kernel | Start] = []
+    for step in steps:
+        if not isinstance(step, Kernel) or not isinstance(step.work, Segment):
+            scheduled.append(step)
+            continue
+        layouts = tuple(place.layout for place in step.places)
+        if target.backend == "cpu":
+            scheduled.append(replace(step, scheduler=scheduler_name(step.work, layouts)))
+            continue
+        written = {place.buffer for place in step.writes}
+        in_place = any(place.buffer in written for place in step.reads)
+        code = generate(step.work, layouts, target, in_place)
+        scratch = tuple(Place.new(Layout.dense((n,)), dtype) for n, dtype in code.scratch)
+        scheduled += [
+            replace(step, scheduler=launch.scheduler, launch=launch, scratch=scratch)
+            for launch in code.launches
+        ]
+    return scheduled
+
+
+def insert_waits(steps: Sequence[Kernel | Start], overlap: bool) -> list[Step]:
+    """Waits for each transfer as late as its buffers allow, or at once without `overlap`."""
+    result: list[Step] = []
+    flying: list[Start] = []
+    last_reader: dict[Buffer, Start] = {}
+    last_writer: dict[Buffer, Start] = {}
+
+    def wait_through(start: Start) -> None:
+        """Transfers end in order, so the earlier ones are waited for too."""
+        while start in flying:
+            result.append(Wait(flying.pop(0)))
+
+    for step in steps:
+        clashes = [last_writer.get(place.buffer) for place in step.reads]
+        if isinstance(step, Kernel):
+            clashes += [users.get(p.buffer) for p in step.writes for users in (last_reader, last_writer)]
+        for start in filter(None, clashes):
+            wait_through(start)
+        result.append(step)
+        if isinstance(step, Start):
+            flying.append(step)
+            last_reader.update(dict.fromkeys((place.buffer for place in step.reads), step))
+            last_writer.update(dict.fromkeys((place.buffer for place in step.writes), step))
+            if not overlap:
+                wait_through(step)
+    return result + [Wait(start) for start in flying]

@@ -1,0 +1,129 @@
+"""Derives a tensor's three domains from its sharding and its hand schedule, for one rank."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fuser_dist.ir.domains import Domains, IterDomain, Split
+from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.nodes import Kind, Tensor
+from fuser_dist.lowering.moves import Collective
+from fuser_dist.mesh.cuts import Cuts
+from fuser_dist.mesh.parallel_type import ParallelType
+
+
+class Schedule(NamedTuple):
+    """What travels beside a result's sharding: the axes its op reduced, and its hand schedule."""
+
+    reduced: tuple[tuple[int, int], ...] = ()
+    by_hand: Domains | None = None
+
+
+def finalize(tensor: Tensor, schedule: Schedule, rank: int) -> Domains:
+    sharding = tensor.placed
+    local = sharding.local_shape(rank) if sharding.holds(rank) else sharding.largest_shape()
+    hand = schedule.by_hand
+    given = [axis for axis in hand.logical if not axis.is_reduction] if hand else None
+    twins: dict[IterDomain, IterDomain] = {}  # from the pieces of the hand schedule to the new ones
+    logical = [IterDomain(extent) for extent in tensor.shape]
+    for i, axis in enumerate(logical):
+        rest = _cut(axis, sharding.cuts[i], local[i])
+        if given:
+            _replay(given[i], rest, twins)
+
+    spread = _reduced_over(tensor)
+    for position, extent in schedule.reduced:
+        logical.insert(position, IterDomain(extent, is_reduction=True))
+    reductions = [axis for axis in logical if axis.is_reduction]
+    for name, size in spread:
+        if not reductions:
+            logical.append(IterDomain(size, is_reduction=True))
+            reductions.append(logical[-1])
+        whole = reductions[0].pieces()[-1]
+        _device_piece(whole, name, size, -(-whole.extent // size))
+        reductions = reductions if reductions[0].pieces()[-1].parallel_type is ParallelType.Serial else reductions[1:]
+
+    pieces = [piece for axis in logical for piece in axis.pieces()]
+    devices = sorted((p for p in pieces if p.is_device), key=lambda p: p.parallel_type.value, reverse=True)
+    serial = _in_hand_order([p for p in pieces if not p.is_device], hand.loop if hand else [], twins)
+    streams = [p for p in serial if p.parallel_type is ParallelType.Stream]
+    loop = devices + streams + [p for p in serial if p not in streams]
+    allocation = None
+    if hand and hand.chosen_allocation is not None:
+        allocation = _in_hand_order(pieces, hand.allocation, twins)
+    return Domains(logical, loop, allocation)
+
+
+def allocation_layout(domains: Domains, shape: tuple[int, ...]) -> Layout:
+    """The strides of the local tensor. An axis lies where its innermost piece does, and is padded
+    to all its pieces; device and reduction pieces take no room."""
+    axes = [axis for axis in domains.logical if not axis.is_reduction]
+    allocation = domains.allocation
+    padded = [math.prod(p.extent for p in axis.pieces() if not p.is_device) for axis in axes]
+    order = sorted(range(len(axes)), key=lambda i: allocation.index(axes[i].pieces()[-1]))
+    return Layout(shape, Layout.dense(tuple(padded), order).strides)
+
+
+def _device_piece(axis: IterDomain, name: str, size: int, left: int) -> IterDomain:
+    """Puts `size` ranks on the outside of `axis`, and returns the piece of extent `left` within."""
+    device = ParallelType.of_mesh_axis(name)
+    if axis.extent == size and left == 1:
+        axis.parallelize(device)
+        return axis
+    split = Split(axis, size, inner=False)
+    split.outer.parallelize(device)
+    split.inner.extent = left
+    return split.inner
+
+
+def _cut(axis: IterDomain, cuts: Cuts, local: int) -> IterDomain:
+    """A device piece for each cut. What is left has the extent that the sharding gives this rank."""
+    for i, cut in enumerate(cuts, 1):
+        later = math.prod(other.size for other in cuts[i:])
+        axis = _device_piece(axis, cut.axis, cut.size, local * later)
+    return axis
+
+
+def _replay(given: IterDomain, axis: IterDomain, twins: dict[IterDomain, IterDomain]) -> None:
+    """Repeats on `axis` the splits that a hand schedule made beside its device splits."""
+    split = given.use
+    if not isinstance(split, Split) or axis.is_device:
+        twins.update(dict.fromkeys(given.pieces(), axis))
+        if given.parallel_type is ParallelType.Stream and not axis.is_device:
+            axis.parallelize(ParallelType.Stream)
+    elif any(piece.is_device for piece in split.outer.pieces() + split.inner.pieces()):
+        own = [piece for piece in given.pieces() if not piece.is_device]
+        if split.outer.is_device:
+            _replay(split.inner, axis, twins)
+        else:
+            twins.update(dict.fromkeys(own, axis))
+    else:
+        again = Split(axis, split.factor, split.by_inner)
+        _replay(split.outer, again.outer, twins)
+        _replay(split.inner, again.inner, twins)
+
+
+def _in_hand_order(
+    pieces: Sequence[IterDomain], given: Sequence[IterDomain], twins: dict[IterDomain, IterDomain]
+) -> list[IterDomain]:
+    """`pieces` in the order of their twins. One without a twin stays before its next piece."""
+    rank = {twins[axis]: i for i, axis in enumerate(given) if axis in twins}
+    following = len(given)
+    for piece in reversed(pieces):
+        following = rank.setdefault(piece, following)
+    return sorted(pieces, key=rank.__getitem__)
+
+
+def _reduced_over(tensor: Tensor) -> list[tuple[str, int]]:
+    """The mesh axes, with their sizes, over which collectives have just combined `tensor`."""
+    found: list[tuple[str, int]] = []
+    size = tensor.size
+    while tensor.node and tensor.node.inputs and tensor.size == size:
+        op = tensor.node.op
+        if isinstance(op, Collective) and op.source.mesh is not None:
+            gone = [name for name in op.source.pending if name not in op.target.pending]
+            found += [(name, op.source.mesh.extent(name)) for name in gone]
+        elif op.kind is not Kind.VIEW and (op.kind is not Kind.POINTWISE or any(t.shape for t in tensor.node.inputs[1:])):
+            break
+        tensor = tensor.node.inputs[0]
+    return found

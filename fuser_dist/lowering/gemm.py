@@ -1,0 +1,140 @@
+"""`Gemm`: a contraction in the form that a BLAS takes, and the epilogues that it can absorb."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fuser_dist import ops
+from fuser_dist.ir.dtypes import HALVES, DType
+from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.nodes import Kind, Node, Op, Tensor, Type
+from fuser_dist.ops.contraction import Contract
+from fuser_dist.ops.elementwise import add
+from fuser_dist.ops.neural import TanhGelu
+from fuser_dist.ops.pointwise import Elementwise
+from fuser_dist.ops.shape import Permute
+from fuser_dist.ops.tensor_view import TensorView, apply_all
+
+_ALIGNMENT = 16  # bytes, of all that a GEMM with an epilogue touches
+
+
+@dataclass(frozen=True)
+class Gemm(Op):
+    """[b,m,k] by [b,k,n], plus a bias [n], then GELU. With `keeps_input`, GELU's input comes too."""
+
+    kind = Kind.LIBRARY
+    dtype: DType
+    bias: bool = False
+    gelu: bool = False
+    keeps_input: bool = False
+
+    def infer(self, *inputs: Tensor) -> Sequence[Type]:
+        shape = (*inputs[0].shape[:2], inputs[1].shape[2])
+        return [(shape, self.dtype)] * (1 + self.keeps_input)
+
+    def numpy(self, *arrays: np.ndarray) -> Any:
+        product = arrays[0] @ arrays[1]
+        product = product + arrays[2] if self.bias else product
+        result = TanhGelu().numpy(product) if self.gelu else product
+        return (result, product) if self.keeps_input else result
+
+    def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
+        if self.bias or self.gelu:
+            steps = [s for n, s in zip(layout.shape, layout.strides, strict=True) if n > 1 and s != 1]
+            if any(step * dtype.itemsize % _ALIGNMENT for step in (*steps, layout.offset)):
+                return False
+            if len(layout.shape) == 1 or result is not None:
+                return layout.is_dense
+        return layout.strides[0] >= 0 and leading_dimension(layout) is not None
+
+    def __str__(self) -> str:
+        return "gemm" + "+bias" * self.bias + "+gelu" * self.gelu
+
+
+def leading_dimension(layout: Layout) -> tuple[bool, int] | None:
+    """Whether the matrices are row-major, and their leading dimension; None if no BLAS has one."""
+    for row_major, (outer, inner) in ((True, (1, 2)), (False, (2, 1))):
+        length = layout.shape[inner]
+        step = layout.strides[outer] if layout.shape[outer] > 1 else length
+        if (length == 1 or layout.strides[inner] == 1) and step >= length:
+            return row_major, step
+    return None
+
+
+def epilogue(
+    node: Node, users: Mapping[Tensor, list[Node]], results: set[Tensor]
+) -> tuple[Node | None, Node | None]:
+    """The bias add and the GELU after a contraction that it should absorb."""
+    op, value = node.op, node.outputs[0]
+    assert isinstance(op, Contract)
+    batch, rows, columns, summed = _roles(op)
+    extents = op.extents(*(tensor.shape for tensor in node.inputs))
+    if batch or columns != op.result[-1:] or len(summed) != 1 or value.dtype != node.inputs[0].dtype:
+        return None, None
+    if any(extents[label] % 8 for label in columns + summed) or not columns or value.dtype not in HALVES:
+        return None, None
+
+    bias = None
+    if value not in results and len(users[value]) == 1:
+        (user,) = users[value]
+        if isinstance(user.op, Elementwise) and user.op.function is add and user.inputs[0] is value:
+            if user.inputs[1].shape == value.shape[-1:] and user.inputs[1].dtype == value.dtype:
+                bias, value = user, user.outputs[0]
+    gelu = next((user for user in users[value] if isinstance(user.op, TanhGelu)), None)
+    # If a generated kernel reads the product anyway, the bias costs it nothing.
+    return (bias, gelu) if gelu or _stays_in_memory(value, users) else (None, None)
+
+
+def _stays_in_memory(tensor: Tensor, users: Mapping[Tensor, list[Node]]) -> bool:
+    return all(
+        _stays_in_memory(user.outputs[0], users)
+        if user.op.kind is Kind.VIEW
+        else user.op.kind in (Kind.LIBRARY, Kind.COLLECTIVE)
+        for user in users[tensor]
+    )
+
+
+def _roles(op: Contract) -> list[str]:
+    """The labels of the batch, the rows, the columns and the sum."""
+    return [
+        "".join(x for x in op.result if x in op.a and x in op.b),
+        "".join(x for x in op.result if x not in op.b),
+        "".join(x for x in op.result if x not in op.a),
+        "".join(x for x in op.a if x not in op.result),
+    ]
+
+
+def emit_gemm(
+    op: Contract, gemm: Gemm, operands: Sequence[Tensor], users: Sequence[Node]
+) -> list[Tensor]:
+    """`op` as `gemm` between views. Axes that merge do so in the order in which they lie."""
+    extents = op.extents(operands[0].shape, operands[1].shape)
+    hints = [
+        "".join(labels[i] for i in tensor.op.inverse)
+        for tensor, labels in zip(operands, (op.a, op.b), strict=False)
+        if isinstance(tensor.op, Permute)
+    ]
+    hints += ["".join(op.result[i] for i in u.op.order) for u in users if isinstance(u.op, Permute)]
+
+    def ordered(labels: str) -> str:
+        hint = next((hint for hint in hints if set(labels) <= set(hint)), labels)
+        return "".join(sorted(labels, key=hint.index))
+
+    batch, rows, columns, summed = map(ordered, _roles(op))
+
+    def matrices(tensor: Tensor, labels: str, *groups: str) -> TensorView:
+        x = ops.permute_dims(TensorView(tensor), [labels.index(x) for x in "".join(groups)])
+        return ops.reshape(x, [math.prod(extents[x] for x in group) for group in groups])
+
+    a = matrices(operands[0], op.a, batch, rows, summed)
+    b = matrices(operands[1], op.b, batch, summed, columns)
+    labels = batch + rows + columns
+    return [
+        ops.permute_dims(
+            ops.reshape(result, [extents[x] for x in labels]), [labels.index(x) for x in op.result]
+        ).tensor
+        for result in apply_all(gemm, a, b, *map(TensorView, operands[2:]))
+    ]

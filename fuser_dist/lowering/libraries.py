@@ -1,0 +1,63 @@
+"""Picks library calls for one rank's program, and writes out the ops that no library serves."""
+
+from collections.abc import Sequence
+
+from fuser_dist.codegen.target import Target
+from fuser_dist.ir.dtypes import FLOATS, HALVES
+from fuser_dist.ir.fusion import Builder, Fusion, rewrite
+from fuser_dist.ir.nodes import Node, Tensor
+from fuser_dist.lowering.gemm import Gemm, emit_gemm, epilogue
+from fuser_dist.ops.attending import Attention
+from fuser_dist.ops.contraction import Contract
+
+
+def choose_libraries(fusion: Fusion, target: Target) -> Fusion:
+    def expand_attention(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
+        lacking = isinstance(node.op, Attention) and not _has_attention(target, inputs)
+        return node.op.composite(*inputs) if lacking else None
+
+    if any(isinstance(n.op, Attention) and not _has_attention(target, n.inputs) for n in fusion.nodes):
+        fusion = rewrite(fusion, expand_attention)
+    return _with_gemms(fusion, target)
+
+
+def _has_attention(target: Target, inputs: Sequence[Tensor]) -> bool:
+    """The limits of cuDNN. Forward and backward must get the same answer."""
+    q, k, v = inputs[:3]
+    sizes_fit = all(size % 8 == 0 and size <= 128 for size in (q.shape[3], v.shape[3]))
+    fits = target.arch >= 80 and q.dtype in HALVES and sizes_fit and min(q.shape[2], k.shape[2]) > 1
+    return fits or target.backend == "cpu"
+
+
+def _with_gemms(fusion: Fusion, target: Target) -> Fusion:
+    users, results = fusion.consumers(), set(fusion.outputs)
+    new = {tensor: tensor for tensor in fusion.inputs}
+    # A contraction is emitted where its bias is added, since only there the bias is known.
+    waiting: dict[Node, tuple[Node, Node | None]] = {}
+
+    def emit(node: Node, bias: Node | None, gelu: Node | None) -> None:
+        assert isinstance(node.op, Contract)
+        value = (bias or node).outputs[0]
+        keeps = gelu is not None and (value in results or len(users[value]) > 1)
+        operands = [new[t] for t in (*node.inputs, *(bias.inputs[1:] if bias else ()))]
+        gemm = Gemm(node.op.dtype, bias is not None, gelu is not None, keeps)
+        builder.site = node.site
+        made = emit_gemm(node.op, gemm, operands, users[value])
+        new.update(zip([*(gelu.outputs if gelu else ()), value], made, strict=False))
+
+    with Builder() as builder:
+        for node in fusion.nodes:
+            builder.site = node.site
+            if node in waiting:
+                emit(waiting[node][0], node, waiting[node][1])
+            elif isinstance(node.op, Contract) and (node.op.dtype in FLOATS or target.backend == "cpu"):
+                bias, gelu = epilogue(node, users, results)
+                if bias:
+                    waiting[bias] = node, gelu
+                else:
+                    emit(node, None, gelu)
+            elif not node.outputs or node.outputs[0] not in new:
+                inputs = [new[tensor] for tensor in node.inputs]
+                made = None if isinstance(node.op, Attention) else node.op.composite(*inputs)
+                new.update(zip(node.outputs, made or builder.copy(node, inputs), strict=True))
+    return builder.finish(fusion.inputs, [new[tensor] for tensor in fusion.outputs])

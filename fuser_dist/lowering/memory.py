@@ -1,0 +1,133 @@
+"""Gives every buffer an address, sharing memory between those that are never live together."""
+
+import bisect
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fuser_dist.lowering.buffers import Buffer, Place, Role
+from fuser_dist.lowering.steps import Start, Step, Wait
+
+ALIGNMENT = 256
+_RESULTS_TRIED = 16
+
+
+class Memory(NamedTuple):
+    """A run's slots are the inputs, the results, one arena, and the constants, in that order."""
+
+    result_bytes: tuple[int, ...]
+    arena_bytes: int
+    constants: bytes
+
+
+@dataclass
+class _Space:
+    """The arena, or a result that temporaries may borrow until it is written."""
+
+    slot: int
+    size: float
+    free_until: float
+    used: list[tuple[int, int]] = field(default_factory=list)  # (start, end), in order
+
+    def gap(self, nbytes: int) -> int | None:
+        """The start of the smallest gap that holds `nbytes`."""
+        starts = [0, *(end for _, end in self.used)]
+        ends = [*(start for start, _ in self.used), self.size]
+        fits = [(end - start, start) for start, end in zip(starts, ends, strict=True) if end - start >= nbytes]
+        return min(fits)[1] if fits else None
+
+
+def _padded(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def plan_memory(
+    steps: Sequence[Step], inputs: int, results: Sequence[Place], rank: int, keep_received: bool
+) -> Memory:
+    """Sets the slot and start of each buffer. A transfer's buffers live until its `Wait`.
+
+    With `keep_received`, what transfers write is never shared, so it stays from run to run.
+    """
+    lives: dict[Buffer, list[int]] = {p.buffer: [len(steps), len(steps)] for p in results}
+    for time, step in enumerate(steps):
+        for place in step.places:
+            life = lives.setdefault(place.buffer, [time, time])
+            life[:] = min(life[0], time), max(life[1], time)
+
+    hosts = _in_place_transfers(steps, rank)
+    for guest, (host, _) in hosts.items():
+        life = lives.pop(guest)
+        lives[host] = [min(lives[host][0], life[0]), max(lives[host][1], life[1])]
+    if keep_received:
+        for step in steps:
+            if isinstance(step, Start) and step.transfer.routine != "allreduce":
+                lives.update({place.buffer: [-1, len(steps)] for place in step.writes})
+
+    by_role = {role: [buffer for buffer in lives if buffer.role is role] for role in Role}
+    for slot, buffer in enumerate(by_role[Role.RESULT], inputs):
+        buffer.slot = slot
+    arena_slot = inputs + len(by_role[Role.RESULT])
+    lenders = [_Space(b.slot, _padded(b.nbytes), lives[b][0]) for b in by_role[Role.RESULT]]
+    arena_bytes = _share(by_role[Role.TEMPORARY], lives, lenders, arena_slot)
+
+    starts: dict[bytes, int] = {}
+    constants = bytearray()
+    for buffer in by_role[Role.CONSTANT]:
+        if buffer.data not in starts:
+            starts[buffer.data] = len(constants)
+            constants += buffer.data.ljust(_padded(len(buffer.data)), b"\0")
+        buffer.slot, buffer.start = arena_slot + 1, starts[buffer.data]
+    for guest, (host, start) in hosts.items():
+        guest.slot, guest.start = host.slot, host.start + start
+    sizes = tuple(_padded(buffer.nbytes) for buffer in by_role[Role.RESULT])
+    return Memory(sizes, arena_bytes, bytes(constants))
+
+
+def _in_place_transfers(steps: Sequence[Step], rank: int) -> dict[Buffer, tuple[Buffer, int]]:
+    """Temporaries that lie inside a collective's result, at that byte, which saves it a copy."""
+    last_read = {p.buffer: step for step in steps if not isinstance(step, Wait) for p in step.reads}
+    starts = [step for step in steps if isinstance(step, Start)]
+    transfers = Counter(place.buffer for start in starts for place in start.places)
+    hosts: dict[Buffer, tuple[Buffer, int]] = {}
+    for start in starts:
+        routine = start.transfer.routine
+        if routine not in ("allreduce", "allgather"):
+            continue
+        source, result = (place.buffer for place in start.places)
+        fills = all(p.buffer.nbytes == math.prod(p.layout.shape) * p.dtype.itemsize for p in start.places)
+        private = transfers[source] == transfers[result] == 1 and result.role is not Role.INPUT
+        spent = routine == "allgather" or last_read[source] is start
+        own = start.transfer.group.index(rank) * source.nbytes if routine == "allgather" else 0
+        if fills and private and spent and source.role is Role.TEMPORARY and own % 16 == 0:
+            hosts[source] = result, own
+    return hosts
+
+
+def _share(
+    buffers: Sequence[Buffer], lives: dict[Buffer, list[int]], lenders: list[_Space], slot: int
+) -> int:
+    """Places temporaries as they come to life, and returns the size of the arena."""
+    arena, peak = _Space(slot, math.inf, math.inf), 0
+    lenders.sort(key=lambda space: space.free_until)
+    deadlines = [space.free_until for space in lenders]
+    held: list[tuple[int, int, _Space, tuple[int, int]]] = []  # by the time of death
+    ordered = sorted(buffers, key=lambda buffer: (lives[buffer][0], -buffer.nbytes))
+    for serial, buffer in enumerate(ordered):
+        birth, death = lives[buffer]
+        while held and held[0][0] < birth:
+            _, _, space, stretch = held.pop(0)
+            space.used.remove(stretch)
+        nbytes = _padded(buffer.nbytes)
+        first = bisect.bisect_right(deadlines, death)
+        choices = sorted(lenders[first : first + _RESULTS_TRIED], key=lambda space: space.size)
+        for space in (*choices, arena):
+            if (start := space.gap(nbytes)) is not None:
+                break
+        assert start is not None
+        buffer.slot, buffer.start = space.slot, start
+        bisect.insort(space.used, (start, start + nbytes))
+        bisect.insort(held, (death, serial, space, (start, start + nbytes)))
+        peak = max(peak, start + nbytes) if space is arena else peak
+    return peak

@@ -1,0 +1,154 @@
+"""Chooses what forward saves for backward, by a minimum cut on bytes. The rest is recomputed."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from scipy.sparse import csgraph, csr_array
+
+from fuser_dist.ir.fusion import Builder, Fusion, live_nodes
+from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.lowering.moves import Communicating
+from fuser_dist.ops.autodiff import CheckpointEnd
+
+_BARRIERS = (Kind.LIBRARY, Kind.COLLECTIVE)
+_UNCUTTABLE = 1 << 30  # SciPy's capacities are 32-bit
+_LARGEST_PRICE = 1 << 20
+
+
+def partition(fusion: Fusion) -> Fusion:
+    """Each backward phase gets its own copies of what it recomputes, just before their first use."""
+    phases: dict[int, list[Node]] = {}
+    for node in fusion.nodes:
+        phases.setdefault(node.site.phase, []).append(node)
+    if len(phases) < 2:
+        return fusion
+    stored = _in_memory_anyway(fusion)
+    new = {tensor: tensor for tensor in fusion.inputs}
+    order = {node: i for i, node in enumerate(fusion.nodes)}
+    with Builder() as builder:
+        for phase, nodes in sorted(phases.items()):
+            recomputed = _recomputed(nodes, stored)
+            copies: dict[Tensor, Tensor] = {}
+            for node in nodes:
+                missing = _ancestors(node.inputs, recomputed, copies)
+                for early in sorted(missing, key=order.__getitem__):
+                    builder.site = early.site._replace(phase=phase, region=0)
+                    inputs = [copies.get(t) or new[t] for t in early.inputs]
+                    copies.update(zip(early.outputs, builder.copy(early, inputs), strict=True))
+                builder.site = node.site
+                inputs = [copies.get(t) or new[t] for t in node.inputs]
+                new.update(zip(node.outputs, builder.copy(node, inputs), strict=True))
+    return builder.finish(fusion.inputs, [new[tensor] for tensor in fusion.outputs])
+
+
+def split(fusion: Fusion, results: int, phase: int) -> tuple[Fusion, Fusion, list[int]]:
+    """Forward, which gives the first `results` outputs and then what it saves; and backward.
+
+    Backward takes what was saved, then the inputs at the returned positions.
+    """
+    late = [node for node in fusion.nodes if node.site.phase >= phase]
+    read = [t for node in late for t in node.inputs] + list(fusion.outputs[results:])
+    saved = [t for t in dict.fromkeys(read) if t.node and t.node.site.phase < phase]
+    outputs = (*fusion.outputs[:results], *saved)
+    forward = Fusion(fusion.inputs, live_nodes(fusion.nodes, outputs), outputs)
+
+    needed = set(read)
+    used = [i for i, tensor in enumerate(fusion.inputs) if tensor in needed]
+    taken = [*saved, *(fusion.inputs[i] for i in used)]
+    new = {tensor: Tensor(tensor.shape, tensor.dtype, tensor.sharding) for tensor in taken}
+    with Builder() as builder:
+        for node in late:
+            builder.site = node.site
+            copies = builder.copy(node, [new[tensor] for tensor in node.inputs])
+            new.update(zip(node.outputs, copies, strict=True))
+    backward = builder.finish([new[t] for t in taken], [new[t] for t in fusion.outputs[results:]])
+    return forward, backward, used
+
+
+def _ancestors(tensors: Iterable[Tensor], within: set[Node], known: Iterable[Tensor]) -> set[Node]:
+    found: set[Node] = set()
+    stack = list(tensors)
+    while stack:
+        tensor = stack.pop()
+        if tensor.node in within and tensor.node not in found and tensor not in known:
+            found.add(tensor.node)
+            stack += tensor.node.inputs
+    return found
+
+
+def _viewed(tensor: Tensor) -> Tensor:
+    while tensor.node and tensor.node.op.kind is Kind.VIEW:
+        tensor = tensor.node.inputs[0]
+    return tensor
+
+
+def _in_memory_anyway(fusion: Fusion) -> set[Tensor]:
+    """The tensors that no kernel of their own phase can keep to itself."""
+    depth = dict.fromkeys(fusion.inputs, 0)  # how many barriers lie before a tensor
+    stored = {*fusion.inputs, *map(_viewed, fusion.outputs)}
+    for node in fusion.nodes:
+        barrier = node.op.kind in _BARRIERS
+        level = max([depth[tensor] for tensor in node.inputs], default=0) + barrier
+        depth.update(dict.fromkeys(node.outputs, level))
+        if barrier:
+            stored.update(node.outputs)
+        for tensor in node.inputs:
+            if tensor.node and tensor.node.site.phase == node.site.phase and depth[tensor] < level:
+                if barrier or depth[tensor]:
+                    stored.add(_viewed(tensor))
+    return stored
+
+
+def _must_recompute(node: Node) -> bool:
+    op = node.op
+    gathers_stored = isinstance(op, Communicating) and op.source.has_stored and not op.target.has_stored
+    return gathers_stored or node.site.region != 0
+
+
+def _recomputed(late: Sequence[Node], stored: set[Tensor]) -> set[Node]:
+    """The earlier nodes that the phase `late` runs again."""
+    phase = late[0].site.phase
+    needed = list(dict.fromkeys(t for n in late for t in n.inputs if t.node and t.node.site.phase < phase))
+    # What a library reads from memory in both phases is there already, and would be written twice.
+    kept = {_viewed(t) for node in late if node.op.kind in _BARRIERS for t in node.inputs} & stored
+
+    def may_recompute(tensor: Tensor) -> bool:
+        node = tensor.node
+        if node is None or _must_recompute(node):
+            return node is not None
+        return node.op.kind in (Kind.VIEW, Kind.POINTWISE) and tensor not in kept
+
+    def price(tensor: Tensor) -> int | None:
+        node = tensor.node
+        if node and isinstance(node.op, CheckpointEnd) and not node.site.region:
+            return tensor.nbytes
+        if node and (_must_recompute(node) or node.op.kind is Kind.VIEW):
+            return None
+        return tensor.nbytes * (1 if tensor in stored else 2)  # it is written as well as read
+
+    # A tensor is the edge from vertex 2i to 2i + 1; vertex 0 is the source and 1 the sink.
+    number = {tensor: i for i, tensor in enumerate(needed, 1)}
+    tensors = list(needed)
+    edges = [(2 * i + 1, 1) for i in number.values()]
+    for tensor in tensors:
+        ends = isinstance(tensor.op, CheckpointEnd) and price(tensor) is not None
+        if tensor.node is None or ends or not may_recompute(tensor):
+            edges.append((0, 2 * number[tensor]))
+            continue
+        for operand in dict.fromkeys(tensor.node.inputs):
+            if operand not in number:
+                tensors.append(operand)
+                number[operand] = len(tensors)
+            edges.append((2 * number[operand] + 1, 2 * number[tensor]))
+    if not tensors:
+        return set()
+    prices = [price(tensor) for tensor in tensors]
+    unit = max(p or 0 for p in prices) // _LARGEST_PRICE + 1
+    capacities = [_UNCUTTABLE] * len(edges) + [_UNCUTTABLE if p is None else p // unit + 1 for p in prices]
+    edges += [(2 * i, 2 * i + 1) for i in number.values()]
+    size = 2 * len(tensors) + 2
+    graph = csr_array((np.array(capacities, np.int32), np.array(edges, np.int32).T), (size, size))
+    spare = (graph - csgraph.maximum_flow(graph, 0, 1).flow) > 0
+    # Of equal cuts take the one nearest to backward, which recomputes least.
+    behind = set(csgraph.breadth_first_order(spare.T, 1, return_predecessors=False).tolist())
+    return {tensor.node for tensor, i in number.items() if tensor.node and 2 * i in behind}

@@ -1,0 +1,94 @@
+"""The order of the passes. Planning is pure: it needs no MPI, no GPU and no data.
+
+`FUSER_DIST_DUMP` names passes, separated by commas, or "all"; the program is printed after each.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from fuser_dist.codegen.target import Target
+from fuser_dist.ir.fusion import Fusion
+from fuser_dist.ir.layout import Layout
+from fuser_dist.lowering.donation import can_overwrite, overwrite_donated
+from fuser_dist.lowering.emit import insert_waits, make_steps, schedule_kernels
+from fuser_dist.lowering.finalize import Schedule, allocation_layout, finalize
+from fuser_dist.lowering.layouts import Arrangement
+from fuser_dist.lowering.libraries import choose_libraries
+from fuser_dist.lowering.localize import localize
+from fuser_dist.lowering.memory import plan_memory
+from fuser_dist.lowering.partition import partition
+from fuser_dist.lowering.plan import Plan
+from fuser_dist.lowering.reshard import reshard
+from fuser_dist.lowering.segmenter import segment
+from fuser_dist.lowering.simplify import simplify
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The outcome of the global stage, which is the same on all ranks.
+
+    Outputs past the end of `schedules` are only handed to another program, and may lie in any way.
+    """
+
+    fusion: Fusion
+    schedules: tuple[Schedule, ...]
+    donations: Mapping[int, int] = field(default_factory=dict)  # from outputs to inputs
+    overlap: bool = True
+
+
+def _dumped(name: str, program: object) -> None:
+    if {name, "all"} & set(os.environ.get("FUSER_DIST_DUMP", "").split(",")):
+        print(f"# after {name}\n{program}", file=sys.stderr)
+
+
+def _run(fusion: Fusion, passes: Mapping[str, Callable[[Fusion], Fusion]]) -> Fusion:
+    for name, run in passes.items():
+        fusion = run(fusion)
+        _dumped(name, fusion)
+    return fusion
+
+
+def lower(fusion: Fusion) -> Fusion:
+    """The global stage. It fixes every collective and never sees the rank."""
+    _dumped("trace", fusion)
+    return _run(fusion, {"simplify": simplify, "reshard": reshard, "partition": partition})
+
+
+def plan_rank(
+    program: Program, rank: int, layouts: Sequence[Layout], target: Target, alone: bool = False
+) -> Plan:
+    """The stage of one rank, whose inputs have `layouts`. It chooses kernels and addresses.
+
+    `alone` plans for a run that leaves the collectives out.
+    """
+    local = _run(
+        program.fusion,
+        {"localize": partial(localize, rank=rank), "libraries": partial(choose_libraries, target=target)},
+    )
+    outputs = program.fusion.outputs
+    schedules = [*program.schedules, *[Schedule()] * (len(outputs) - len(program.schedules))]
+    domains = tuple(finalize(t, s, rank) for t, s in zip(outputs, schedules, strict=True))
+    donations = {o: i for o, i in program.donations.items() if can_overwrite(layouts[i])}
+
+    def result_layout(i: int) -> Layout | None:
+        shape = local.outputs[i].shape
+        if i in donations or 0 in shape:
+            return layouts[donations[i]] if i in donations else Layout.dense(shape)
+        return allocation_layout(domains[i], shape) if i < len(program.schedules) else None
+
+    arrangement = Arrangement(local, layouts, [result_layout(i) for i in range(len(outputs))])
+    _dumped("layouts", arrangement.fusion)
+    inputs = tuple(arrangement.places[tensor] for tensor in local.inputs)
+    results = [arrangement.place_of(t) or arrangement.ensure_place(t) for t in arrangement.fusion.outputs]
+
+    work = make_steps(segment(arrangement, target), arrangement)
+    work = overwrite_donated(work, {results[o]: inputs[i] for o, i in donations.items()})
+    results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
+    steps = insert_waits(schedule_kernels(work, target), program.overlap)
+    memory = plan_memory(steps, len(inputs), results, rank, keep_received=alone)
+    plan = Plan(program.fusion, rank, target, tuple(steps), inputs, tuple(results), domains, memory)
+    _dumped("plan", plan)
+    return plan

@@ -1,0 +1,137 @@
+"""Groups roots greedily into kernels, between the library calls and collectives.
+
+Every group has a time, and all that it reads has an earlier one. Two groups merge by moving one to
+the other's time, so no cycle can form, and libraries and collectives keep their order.
+"""
+
+from dataclasses import dataclass, field
+
+from fuser_dist.codegen.acceptance import Refusal, accept
+from fuser_dist.codegen.patterns import everywhere
+from fuser_dist.codegen.segment import Frame, Root, Segment
+from fuser_dist.codegen.target import Target
+from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.lowering.layouts import BARRIERS, Arrangement
+from fuser_dist.lowering.roots import find_roots
+
+_SIBLINGS_TRIED = 4
+
+
+@dataclass(eq=False)
+class _Group:
+    time: int
+    epoch: int  # how many barriers come before it
+    node: Node  # the barrier, or the first root
+    roots: list[Root] = field(default_factory=list)
+    accepted: tuple[str, Frame] | None = None
+    sources: dict["_Group", None] = field(default_factory=dict)
+    readers: dict["_Group", None] = field(default_factory=dict)
+    refusals: dict[str, None] = field(default_factory=dict)
+    merged_into: "_Group | None" = None
+
+    def current(self) -> "_Group":
+        group = self
+        while group.merged_into:
+            group = group.merged_into
+        return group
+
+    @property
+    def ready(self) -> int:
+        """When its results are there. For a collective that is its first use, which waits for it."""
+        if self.node.op.kind is Kind.COLLECTIVE and self.readers:
+            return min(reader.current().time for reader in self.readers)
+        return self.time
+
+
+def segment(arrangement: Arrangement, target: Target) -> list[Segment | Node]:
+    """The kernels and the barrier nodes, in the order in which they run."""
+    fusion = arrangement.fusion
+
+    def is_generated(node: Node) -> bool:
+        return node.op.kind not in (*BARRIERS, Kind.CONSTANT) and node not in arrangement.in_parts
+
+    roots = find_roots(fusion, is_generated, arrangement.places)
+    order = {node: i for i, node in enumerate(fusion.nodes)}
+    groups: dict[Node, _Group] = {}
+    sharing: dict[Tensor, list[_Group]] = {}  # the groups that read all of a tensor
+    epoch = 0
+    for node in fusion.nodes:
+        root = roots.get(node)
+        if root is None and is_generated(node):
+            continue
+        epoch += node.op.kind in BARRIERS
+        group = groups[node] = _Group(order[node], epoch, node)
+        for tensor in root.reads if root else node.inputs:
+            while tensor.node and tensor.node not in groups:
+                tensor = tensor.node.inputs[0]  # a barrier reads through views
+            if tensor.node:
+                source = groups[tensor.node].current()
+                group.sources[source] = source.readers[group] = None
+        if root is None or not node.outputs[0].size:
+            continue
+        group.roots, group.accepted = [root], accept([root], target)
+        neighbours = sorted(group.sources, key=lambda source: -source.time)
+        for tensor, patterns in root.reads.items():
+            if tensor.size * 2 >= root.size > 1 or everywhere(root.size) in patterns:
+                neighbours += sharing.setdefault(tensor, [])[: -_SIBLINGS_TRIED - 1 : -1]
+                sharing[tensor].append(group)
+        tried = set()
+        for neighbour in neighbours:
+            pair = (neighbour.current(), group.current())
+            if pair[0].roots and pair[0] is not pair[1] and pair not in tried:
+                tried.add(pair)
+                _try_merge(*sorted(pair, key=lambda g: g.time), order, target)
+
+    final = sorted((g for g in groups.values() if not g.merged_into), key=lambda g: g.time)
+    stored = set(arrangement.places)
+    for group in final:
+        own = {root.node for root in group.roots}
+        stored.update(t for root in group.roots for t in root.reads if t.node not in own)
+    return [
+        _segment(group, stored, order) if group.roots else group.node
+        for group in final
+        if group.roots or group.node.op.kind in BARRIERS
+    ]
+
+
+def _try_merge(early: _Group, late: _Group, order: dict[Node, int], target: Target) -> None:
+    sources = {group.current() for group in late.sources} - {early, late}
+    readers = {group.current() for group in early.readers} - {early, late}
+    roots = sorted(early.roots + late.roots, key=lambda root: order[root.node])
+    try:
+        if early.node.site.phase != late.node.site.phase and early.epoch != late.epoch:
+            raise Refusal("they belong to forward and to backward")
+        if all(source.ready <= early.time for source in sources):
+            kept, gone = early, late
+        elif all(reader.time > late.time for reader in readers):
+            kept, gone = late, early
+        else:
+            raise Refusal("another step must run between them")
+        kept.accepted = accept(roots, target)
+    except Refusal as refusal:
+        late.refusals[f"not fused with {early.node.op.name}: {refusal}"] = None
+        return
+    kept.roots, gone.merged_into = roots, kept
+    kept.sources |= gone.sources
+    kept.readers |= gone.readers
+    kept.refusals |= gone.refusals
+
+
+def _segment(group: _Group, stored: set[Tensor], order: dict[Node, int]) -> Segment:
+    assert group.accepted is not None
+    roots = tuple(root.node for root in group.roots)
+    nodes = {*roots, *(node for root in group.roots for node in root.inlined)}
+    inputs: dict[Tensor, bool] = {}
+    for root in group.roots:
+        for tensor, patterns in root.reads.items():
+            if tensor.node not in roots:
+                inputs[tensor] = inputs.get(tensor, True) and patterns == {everywhere(root.size)}
+    return Segment(
+        *group.accepted,
+        roots,
+        tuple(sorted(nodes, key=order.__getitem__)),
+        tuple(inputs),
+        tuple(tensor for node in roots for tensor in node.outputs if tensor in stored),
+        frozenset(tensor for tensor, in_step in inputs.items() if in_step),
+        tuple(group.refusals),
+    )

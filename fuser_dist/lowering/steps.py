@@ -1,0 +1,78 @@
+"""The steps that an executor replays."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from fuser_dist.codegen.launch import Launch
+from fuser_dist.codegen.segment import Segment
+from fuser_dist.ir.nodes import Node
+from fuser_dist.lowering.buffers import Place
+from fuser_dist.lowering.transfer import Transfer
+
+
+@dataclass(eq=False)
+class Kernel:
+    """A generated kernel, or a call of a library.
+
+    A generated one reads its segment's inputs and writes its outputs; `launch` numbers these,
+    then the `scratch`, in that order. On the `cpu` backend there is no launch.
+    """
+
+    scheduler: str
+    work: Segment | Node
+    reads: tuple[Place, ...]
+    writes: tuple[Place, ...]
+    launch: Launch | None = None
+    scratch: tuple[Place, ...] = ()
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return self.work.nodes if isinstance(self.work, Segment) else (self.work,)
+
+    @property
+    def line(self) -> str:
+        return self.nodes[-1].site.line
+
+    @property
+    def source(self) -> str | None:
+        return self.launch.source if self.launch else None
+
+    @property
+    def vector_width(self) -> int | None:
+        return self.launch.vector_width if self.launch else None
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self.reads + self.writes + self.scratch
+
+
+@dataclass(eq=False)
+class Start:
+    """Starts a transfer on the communication stream, after all compute steps before it."""
+
+    transfer: Transfer
+    reads: tuple[Place, ...]
+    writes: tuple[Place, ...]
+    line: str
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self.reads + self.writes
+
+
+@dataclass(eq=False)
+class Wait:
+    """Holds up the compute steps after it until a transfer is done."""
+
+    start: Start
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self.start.places
+
+    @property
+    def line(self) -> str:
+        return self.start.line
+
+
+Step: TypeAlias = Kernel | Start | Wait

@@ -1,0 +1,1 @@
+"""Device meshes, parallel types, and who owns which elements of a tensor."""

@@ -1,0 +1,62 @@
+"""Checks and normal forms for the static arguments of ops."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fuser_dist.errors import ShapeError
+from fuser_dist.ir.factors import Shape
+
+Axes = int | Sequence[int] | None
+
+
+def as_int(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ShapeError(f"{what} must be an integer, got {value!r}") from None
+
+
+def as_ints(values: Any, what: str) -> tuple[int, ...]:
+    """One integer or several, as a tuple."""
+    many = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
+    return tuple(as_int(value, what) for value in (values if many else [values]))
+
+
+def as_shape(shape: Any, what: str = "shape") -> Shape:
+    extents = as_ints(shape, what)
+    if any(extent < 0 for extent in extents):
+        raise ShapeError(f"{what} {extents} has a negative extent")
+    return extents
+
+
+def as_axis(axis: Any, ndim: int, what: str) -> int:
+    position = as_int(axis, f"{what}: axis")
+    if not -ndim <= position < ndim:
+        raise ShapeError(f"{what}: axis {position} is out of range for {ndim} axes")
+    return position % ndim
+
+
+def as_axes(axes: Axes, ndim: int, what: str) -> tuple[int, ...]:
+    """Distinct axes in the order given; None stands for all."""
+    given = range(ndim) if axes is None else as_ints(axes, f"{what}: axis")
+    positions = tuple(as_axis(axis, ndim, what) for axis in given)
+    if len(set(positions)) < len(positions):
+        raise ShapeError(f"{what}: axis {axes} names an axis twice")
+    return positions
+
+
+def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
+    result = list(max(shapes, key=len))
+    for shape in shapes:
+        for i, extent in enumerate(shape, len(result) - len(shape)):
+            if result[i] == 1:
+                result[i] = extent
+            elif extent not in (1, result[i]):
+                listed = " and ".join(map(str, shapes))
+                raise ShapeError(f"{what}: the shapes {listed} do not broadcast")
+    return tuple(result)
+
+
+def replaced(values: Sequence[Any], position: int, value: Any) -> tuple[Any, ...]:
+    return (*values[:position], value, *values[position + 1 :])

@@ -1,0 +1,248 @@
+"""Attention: a library op with its backward, and the composition that both stand for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fuser_dist.errors import ShapeError
+from fuser_dist.ir.dtypes import BOOL, FLOATS, compute_dtype
+from fuser_dist.ir.factors import Dim, Dims, Factor, Rule, Shape, dims
+from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.nodes import Kind, Op, Shard, Tensor, Type
+from fuser_dist.ops import random, reduction
+from fuser_dist.ops.arguments import broadcast_shapes
+from fuser_dist.ops.contraction import Contract
+from fuser_dist.ops.creation import Iota, constant, iota, zeros
+from fuser_dist.ops.elementwise import exp, log, where
+from fuser_dist.ops.pointwise import astype, promoted, stop_gradient, widened
+from fuser_dist.ops.shape import broadcast_to, reshape
+from fuser_dist.ops.tensor_view import Operand, TensorView, apply, apply_all, as_view
+
+# Axes: batch, key head, query heads of one key head, query, key, and the two head sizes.
+_QUERY, _KEY, _VALUE, _RESULT, _SCORES = "bhgsd", "bhtd", "bhte", "bhgse", "bhgst"
+
+
+def _product(labels: str, a: TensorView, b: TensorView, wide: bool = False) -> TensorView:
+    left, right, result = labels.split()
+    dtype = compute_dtype(b.dtype) if wide else b.dtype
+    return apply(Contract(left, right, result, dtype), astype(a, b.dtype), b)
+
+
+def _by_key_head(x: Any, key: Any) -> Any:
+    """[b, h * g, ...] as [b, h, g, ...], for a view or an array."""
+    heads = key.shape[1]
+    return x.reshape((x.shape[0], heads, x.shape[1] // max(heads, 1), *x.shape[2:]))
+
+
+def _scores(q: TensorView, k: TensorView, causal: bool, scale: Operand) -> TensorView:
+    scores = _product(f"{_QUERY} {_KEY} {_SCORES}", _by_key_head(q, k), k, wide=True) * scale
+    if causal:
+        return where(iota(scores.shape, -1) <= iota(scores.shape, -2), scores, -math.inf)
+    return scores
+
+
+def _dropped(x: TensorView, p: Operand, noise: Sequence[TensorView]) -> TensorView:
+    if not noise:
+        return x
+    seed, stream, rows = noise
+    return random.drop(x, p, seed, stream, reshape(rows, (*x.shape[:-1], 1)) + iota(x.shape, -1))
+
+
+def _attend(
+    scores: TensorView, v: TensorView, p: Operand, noise: Sequence[TensorView]
+) -> tuple[TensorView, TensorView]:
+    """The result and the log of the softmax's total. A row of only -inf gives zeros."""
+    top = stop_gradient(reduction.max(scores, -1, keepdims=True))
+    top = where(top == -math.inf, 0, top)
+    powers = exp(scores - top)
+    total = reduction.sum(powers, -1, keepdims=True)
+    total = where(total == 0, 1, total)
+    result = _product(f"{_SCORES} {_VALUE} {_RESULT}", _dropped(powers * (1 / total), p, noise), v)
+    rows = (scores.shape[0], scores.shape[1] * scores.shape[2], scores.shape[3])
+    return reshape(result, (*rows, v.shape[-1])), reshape(top + log(total), (*rows, 1))
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """(q, k, v) -> (result, log-sum-exp), on four axes each.
+
+    With dropout three more operands follow: seed, stream, and each row's first random position.
+    """
+
+    kind = Kind.LIBRARY
+    causal: bool
+    scale: float
+    dropout_p: float
+    # Tells apart the streams and the shards of a library that numbers its own random draws.
+    salt: tuple[int, ...] = field(default=(), repr=False)
+
+    def infer(self, *inputs: Tensor) -> Sequence[Type]:
+        q, _, v = inputs[:3]
+        rows = q.shape[:3]
+        return [((*rows, v.shape[3]), q.dtype), ((*rows, 1), compute_dtype(q.dtype))]
+
+    def rule(self, *shapes: Shape) -> Rule:
+        (b, heads, s, d), (_, h, t, _), (*_, e) = shapes[:3]
+        extents: dict[Factor, int] = {"b": b, "h": h, "g": heads // max(h, 1)}
+        extents |= {"s": s, "t": t, "d": d, "e": e}
+
+        def by_query(last: str | None) -> Dims:
+            return (*dims("b"), Dim(("h", "g")), *dims("s", last))
+
+        noise = ((), (), by_query(None)) if self.dropout_p else ()
+        return Rule(
+            (by_query("d"), dims(*_KEY), dims(*_VALUE), *noise),
+            (by_query("e"), by_query(None)),
+            extents,
+            whole=frozenset("tde" + "s" * self.causal),
+        )
+
+    def _numpy_scores(self, q: np.ndarray, k: np.ndarray, noise: Sequence[np.ndarray]) -> Any:
+        """The scores, and the factor that dropout puts on each weight."""
+        scores = _by_key_head(q, k) @ k[:, :, None].mT * self.scale
+        if self.causal:
+            scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        if not noise:
+            return scores, 1
+        position = _by_key_head(noise[2], k) + np.arange(k.shape[2])
+        bits = random.numpy_bits(random.DROPOUT_BITS, noise[0], noise[1], position)
+        keep = bits >= random.drop_threshold(self.dropout_p)
+        return scores, keep.astype(scores.dtype) * random.drop_scale(self.dropout_p)
+
+    def numpy(self, *arrays: np.ndarray) -> Any:
+        q, k, v, *noise = arrays
+        scores, factor = self._numpy_scores(q, k, noise)
+        top = scores.max(-1, keepdims=True)
+        log_total = top + np.log(np.exp(scores - top).sum(-1, keepdims=True))
+        result = (np.exp(scores - log_total) * factor) @ v[:, :, None]
+        return result.reshape(*q.shape[:3], -1), log_total.reshape(*q.shape[:3], 1)
+
+    def composite(self, *inputs: Tensor) -> Sequence[Tensor]:
+        q, k, v, *noise = map(TensorView, inputs)
+        results = _attend(_scores(q, k, self.causal, self.scale), v, self.dropout_p, noise)
+        return [result.tensor for result in results]
+
+    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
+        grads = apply_all(AttentionBackward(*astuple(self)), *inputs, *outputs, cotangents[0])
+        return [*grads, *[None] * (len(inputs) - 3)]
+
+    def local(self, shard: Shard, *inputs: Tensor) -> Op:
+        first = (int(shard.operand_blocks(0, axis)[0, 0]) for axis in range(3))
+        return replace(self, salt=(*self.salt, *first)) if self.dropout_p else self
+
+    def accepts(self, layout: Layout, dtype: Any, result: int | None) -> bool:
+        if len(layout.shape) < 4 or layout.shape[3] == 1:
+            return layout.is_dense
+        steps = [s for n, s in zip(layout.shape[:3], layout.strides, strict=False) if n > 1]
+        aligned = all(n * dtype.itemsize % 16 == 0 for n in (*steps, layout.offset))
+        return layout.is_dense or (layout.strides[3] == 1 and aligned and min(steps, default=1) > 0)
+
+
+@dataclass(frozen=True)
+class AttentionBackward(Attention):
+    """The forward's operands, its two results and a cotangent -> (dq, dk, dv)."""
+
+    def infer(self, *inputs: Tensor) -> Sequence[Type]:
+        return [(tensor.shape, tensor.dtype) for tensor in inputs[:3]]
+
+    def rule(self, *shapes: Shape) -> Rule:
+        forward = super().rule(*shapes)
+        operands = (*forward.operands, *forward.results, forward.results[0])
+        # It is cut exactly as the forward was, whose dropout mask may depend on the shard.
+        return Rule(
+            operands,
+            operands[:3],
+            forward.extents,
+            forward.whole,
+            combined=frozenset("gs"),
+            priority=(len(operands) - 2,),
+            rigid=True,
+        )
+
+    def numpy(self, *arrays: np.ndarray) -> Any:
+        q, k, v, *noise = arrays[:-3]
+        result, log_total, g = (_by_key_head(x, k) for x in arrays[-3:])
+        scores, factor = self._numpy_scores(q, k, noise)
+        weights = np.exp(scores - log_total)
+        dv = ((weights * factor).mT @ g).sum(2)
+        centre = (g * result).sum(-1, keepdims=True)
+        ds = weights * (g @ v[:, :, None].mT * factor - centre) * self.scale
+        return (ds @ k[:, :, None]).reshape(q.shape), (ds.mT @ _by_key_head(q, k)).sum(2), dv
+
+    def composite(self, *inputs: Tensor) -> Sequence[Tensor]:
+        q, k, v, *noise = map(TensorView, inputs[:-3])
+        result, log_total, g = (_by_key_head(TensorView(x), k) for x in inputs[-3:])
+        weights = exp(_scores(q, k, self.causal, self.scale) - log_total)
+        dv = _product(f"{_SCORES} {_RESULT} {_VALUE}", _dropped(weights, self.dropout_p, noise), g)
+        dw = _dropped(_product(f"{_RESULT} {_VALUE} {_SCORES}", g, v, True), self.dropout_p, noise)
+        centre = reduction.sum(widened(g) * widened(result), -1, keepdims=True)
+        ds = weights * (dw - centre) * self.scale
+        dq = reshape(_product(f"{_SCORES} {_KEY} {_QUERY}", ds, k), q.shape)
+        dk = _product(f"{_SCORES} {_QUERY} {_KEY}", ds, _by_key_head(q, k))
+        return [dq.tensor, dk.tensor, dv.tensor]
+
+    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
+        return Op.gradient(self, cotangents, inputs, outputs)
+
+
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    causal: bool = False,
+    scale: Operand = None,
+    mask: Operand = None,
+    dropout_p: Operand = 0.0,
+    seed: Operand = None,
+) -> TensorView:
+    q, k, v = promoted(q, k, v)
+    _check(q, k, v, causal)
+    batch = broadcast_shapes([x.shape[:-3] for x in (q, k, v)], "attention")
+    result_shape = (*batch, *q.shape[-3:-1], v.shape[-1])
+
+    def four_axes(x: TensorView, last: Shape) -> TensorView:
+        return reshape(broadcast_to(x, (*batch, *last)), (math.prod(batch), *last))
+
+    q, k, v = (four_axes(x, x.shape[-3:]) for x in (q, k, v))
+    if not k.size or not q.size or not v.size:
+        return zeros(result_shape, q.dtype)
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    p, stream = random.as_probability(dropout_p, "attention: dropout_p"), random.new_stream()
+    noise = []
+    if isinstance(p, TensorView) or p:
+        rows = (*q.shape[:3], 1)
+        starts = apply(Iota(rows, tuple(n * k.shape[2] for n in Layout.dense(rows).strides)))
+        noise = [random.as_seed(seed, "attention"), stream, starts]
+
+    if mask is None and not isinstance(p, TensorView) and not isinstance(scale, TensorView):
+        salt = (stream.tensor.op.value,) if noise else ()  # type: ignore[union-attr]
+        op = Attention(bool(causal), float(scale), p, salt)
+        return reshape(apply(op, q, k, v, *noise), result_shape)
+    scores = _scores(q, k, bool(causal), scale)
+    if mask is not None:
+        mask, full = as_view(mask), (*result_shape[:-1], k.shape[2])
+        if broadcast_shapes([mask.shape, full], "attention: mask and scores") != full:
+            raise ShapeError(f"attention: mask of shape {mask.shape} does not fit scores {full}")
+        mask = _by_key_head(four_axes(mask, full[-3:]), k)
+        if mask.dtype == BOOL:
+            scores = where(mask, scores, constant(-math.inf, scores.dtype))
+        else:
+            scores = scores + astype(mask, scores.dtype)
+    return reshape(_attend(scores, v, p, noise)[0], result_shape)
+
+
+def _check(q: TensorView, k: TensorView, v: TensorView, causal: bool) -> None:
+    shapes = f"q of shape {q.shape}, k of shape {k.shape} and v of shape {v.shape}"
+    if q.dtype not in FLOATS:
+        raise ShapeError(f"attention is not defined for {q.dtype.name}")
+    if min(q.ndim, k.ndim, v.ndim) < 3:
+        raise ShapeError(f"attention takes [..., heads, sequence, head size], got {shapes}")
+    if q.shape[-1] != k.shape[-1] or k.shape[-3:-1] != v.shape[-3:-1]:
+        raise ShapeError(f"attention: {shapes} do not match")
+    if q.shape[-3] % k.shape[-3] if k.shape[-3] else q.shape[-3]:
+        raise ShapeError(f"attention: the heads of k must divide those of q, got {shapes}")
+    if causal and q.shape[-2] != k.shape[-2]:
+        raise ShapeError(f"attention: causal needs equal lengths, so pass a mask for {shapes}")

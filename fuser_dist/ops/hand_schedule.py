@@ -1,0 +1,90 @@
+"""Reads the sharding that a loop domain scheduled by hand stands for."""
+
+from fuser_dist.errors import ShardingError
+from fuser_dist.ir.domains import Domains, IterDomain, Split
+from fuser_dist.ir.fusion import Builder, Fusion
+from fuser_dist.ir.nodes import Tensor
+from fuser_dist.mesh.cuts import Cut, plain_cut, with_runs
+from fuser_dist.mesh.device_mesh import DeviceMesh
+from fuser_dist.mesh.sharding import Sharding
+from fuser_dist.ops.placement import Reshard
+from fuser_dist.ops.trace import Trace
+
+
+def with_hand_schedules(trace: Trace, fusion: Fusion) -> Fusion:
+    """`fusion` with a reshard after each tensor that was given a mesh or a device axis."""
+    targets: dict[Tensor, Sharding] = {}
+    for tensor, domains in trace.domains.items():
+        if tensor in trace.device_meshes or any(axis.is_device for axis in domains.loop):
+            mesh = trace.device_meshes.get(tensor) or trace.guessed_meshes.get(tensor)
+            try:
+                if mesh is None:
+                    raise ShardingError("a tensor with a device axis needs set_device_mesh")
+                targets[tensor] = sharding_of(domains, mesh)
+            except ShardingError as error:
+                raise ShardingError(error.message, trace.lines[tensor]) from None
+    if not targets:
+        return fusion
+
+    new: dict[Tensor, Tensor] = {}
+    with Builder() as builder:
+
+        def define(tensor: Tensor, value: Tensor) -> None:
+            if tensor in targets:
+                builder.site = builder.site._replace(line=trace.lines[tensor])
+                (value,) = builder.emit(Reshard(targets[tensor]), value)
+            new[tensor] = value
+
+        for tensor in fusion.inputs:
+            define(tensor, tensor)
+        for node in fusion.nodes:
+            builder.site = node.site
+            outputs = builder.copy(node, [new[tensor] for tensor in node.inputs])
+            for tensor, value in zip(node.outputs, outputs, strict=True):
+                define(tensor, value)
+    return builder.finish(fusion.inputs, [new[tensor] for tensor in fusion.outputs])
+
+
+def sharding_of(domains: Domains, mesh: DeviceMesh) -> Sharding:
+    """A reduction axis on a device type is checked, and left to follow from the operands."""
+    used: set[tuple[str, bool]] = set()
+    for axis in domains.loop:
+        name = axis.parallel_type.mesh_axis
+        if name is None:
+            continue
+        domains.logical_origin(axis)
+        if (name, axis.is_reduction) in used:
+            raise ShardingError(f"the loop domain {domains.loop} has two axes on DID{name}")
+        used.add((name, axis.is_reduction))
+        if axis.extent != mesh.extent(name) and axis.origin is not None:
+            raise ShardingError(
+                f"the device axis {axis} has extent {axis.extent}, "
+                f"but axis {name!r} of {mesh} has extent {mesh.extent(name)}"
+            )
+    kept = [axis for axis in domains.logical if not axis.is_reduction]
+    cuts = [_cuts(axis, mesh, axis.extent, 1, None) for axis in kept]
+    return Sharding(
+        mesh,
+        tuple(axis.extent for axis in kept),
+        tuple(tuple(cut for cut in own if cut.size > 1) for own in cuts),
+    )
+
+
+def _cuts(axis: IterDomain, mesh: DeviceMesh, total: int, step: int, run: int | None) -> list[Cut]:
+    """The cuts in a piece whose elements lie `step` apart, and which recurs every `run`."""
+    name = axis.parallel_type.mesh_axis
+    if name is not None:
+        length = min(run or total, total) or 1
+        count, rest = divmod(total, length)
+        runs = [length] * count + [rest] if rest else [length]
+        cut = plain_cut(name, mesh.extent(name), total)
+        return [with_runs(cut, runs, [step] * len(runs), 1 if rest else count)]
+    split = axis.use
+    if not isinstance(split, Split):
+        return []
+    span = step * split.inner.extent
+    # An outer split by the number of ranks deals out single steps, as a plain cut does.
+    dealt = step if split.outer.is_device and not split.by_inner else span
+    shared_out = all(piece.is_device for piece in split.outer.pieces())
+    outer = _cuts(split.outer, mesh, total, dealt, run)
+    return outer + _cuts(split.inner, mesh, total, step, run if shared_out else span)

@@ -1,0 +1,175 @@
+"""Reductions and statistics."""
+
+import builtins
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fuser_dist.errors import ShapeError
+from fuser_dist.ir import dtypes
+from fuser_dist.ir.dtypes import BOOL, FLOATS, INT64, DType, as_dtype, compute_dtype
+from fuser_dist.ir.factors import Rule, Shape, dims
+from fuser_dist.ir.nodes import Kind, Node, Op, Shard, Tensor, Type
+from fuser_dist.ops.arguments import Axes, as_axes, as_axis
+from fuser_dist.ops.creation import Iota
+from fuser_dist.ops.elementwise import isnan, sqrt, square, where
+from fuser_dist.ops.pointwise import Marker, astype, float_dtype, widened
+from fuser_dist.ops.shape import broadcast_to, reshape
+from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
+
+UFUNCS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Keeps the reduced axes, with extent 1."""
+
+    kind = Kind.REDUCTION
+    combine: str
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: Tensor) -> Sequence[Type]:
+        shape = tuple(1 if i in self.axes else n for i, n in enumerate(inputs[0].shape))
+        return [(shape, inputs[0].dtype)]
+
+    def rule(self, *shapes: Shape) -> Rule:
+        axes = range(len(shapes[0]))
+        return Rule(
+            (dims(*axes),),
+            (dims(*(None if i in self.axes else i for i in axes)),),
+            dict(enumerate(shapes[0])),
+            combined=frozenset(self.axes),
+            combine=self.combine,
+        )
+
+    def linear_in(self, node: Node) -> tuple[int, ...]:
+        return (0,) if self.combine == "sum" else ()
+
+    def numpy(self, *arrays: np.ndarray) -> Any:
+        (x,) = arrays
+        # NumPy adds along an outer axis one by one, which float32 does not survive for long.
+        wide = np.float64 if x.dtype.kind == "f" and self.combine == "sum" else x.dtype
+        start = dtypes.identity(self.combine, x.dtype)
+        return UFUNCS[self.combine].reduce(x, self.axes, wide, keepdims=True, initial=start)
+
+    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
+        (g,), (x,), (y,) = cotangents, inputs, outputs
+        if self.combine == "sum":
+            return [broadcast_to(g, x.shape)]
+        if self.combine == "prod":
+            safe = where(x == 0, 1, x)
+            others = sum(x == 0, self.axes, keepdims=True) - (x == 0)
+            return [where(others == 0, g * prod(safe, self.axes, keepdims=True) / safe, 0)]
+        ties = astype(sum(x == y, self.axes, keepdims=True), compute_dtype(x.dtype))
+        return [where(x == y, g / ties, 0)]
+
+    def local(self, shard: Shard, *inputs: Tensor) -> Op | Sequence[Tensor]:
+        return inputs if inputs[0].shape == shard.shape else self
+
+
+def _reduce(x: TensorView, combine: str, axes: tuple[int, ...]) -> TensorView:
+    return apply(Reduce(combine, tuple(sorted(axes))), x) if axes else x
+
+
+def _finish(
+    result: TensorView, dtype: DType, x: TensorView, axes: tuple[int, ...], keepdims: bool
+) -> TensorView:
+    result = astype(result, dtype)
+    if keepdims:
+        return result
+    result = apply(Marker(), reshape(result, [n for i, n in enumerate(x.shape) if i not in axes]))
+    result.reduced = tuple((axis, x.shape[axis]) for axis in sorted(axes))
+    return result
+
+
+def accumulated_dtype(x: TensorView, dtype: Any) -> DType:
+    return as_dtype(dtype) if dtype is not None else x.dtype if x.dtype in FLOATS else INT64
+
+
+def _accumulate(x: Operand, combine: str, axis: Axes, dtype: Any, keepdims: bool) -> TensorView:
+    x = as_view(x)
+    axes, dtype = as_axes(axis, x.ndim, combine), accumulated_dtype(x, dtype)
+    wide = astype(astype(x, dtype), compute_dtype(dtype) if dtype in FLOATS else INT64)
+    return _finish(_reduce(wide, combine, axes), dtype, x, axes, keepdims)
+
+
+def sum(x: Operand, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> TensorView:
+    return _accumulate(x, "sum", axis, dtype, keepdims)
+
+
+def prod(x: Operand, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> TensorView:
+    return _accumulate(x, "prod", axis, dtype, keepdims)
+
+
+def _extreme(x: Operand, combine: str, axis: Axes, keepdims: bool, what: str) -> TensorView:
+    x = as_view(x)
+    axes = as_axes(axis, x.ndim, what)
+    if what not in ("any", "all") and 0 in [x.shape[i] for i in axes]:
+        raise ShapeError(f"{what}: axis {axis} of x with shape {x.shape} is empty")
+    return _finish(_reduce(x, combine, axes), x.dtype, x, axes, keepdims)
+
+
+def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> TensorView:
+    return _extreme(x, "max", axis, keepdims, "max")
+
+
+def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> TensorView:
+    return _extreme(x, "min", axis, keepdims, "min")
+
+
+def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> TensorView:
+    return _extreme(astype(x, BOOL), "max", axis, keepdims, "any")
+
+
+def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> TensorView:
+    return _extreme(astype(x, BOOL), "min", axis, keepdims, "all")
+
+
+def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> TensorView:
+    x = as_view(x)
+    axes = as_axes(axis, x.ndim, "mean")
+    result = _reduce(widened(x), "sum", axes) / math.prod(x.shape[i] for i in axes)
+    return _finish(result, float_dtype(x), x, axes, keepdims)
+
+
+def _variance(x: TensorView, axes: tuple[int, ...], correction: float) -> TensorView:
+    wide = widened(x)
+    squares = _reduce(square(wide - mean(wide, axes, keepdims=True)), "sum", axes)
+    return squares / builtins.max(math.prod(x.shape[i] for i in axes) - float(correction), 0.0)
+
+
+def var(x: Operand, axis: Axes = None, correction: float = 0, keepdims: bool = False) -> TensorView:
+    x = as_view(x)
+    axes = as_axes(axis, x.ndim, "var")
+    return _finish(_variance(x, axes, correction), float_dtype(x), x, axes, keepdims)
+
+
+def std(x: Operand, axis: Axes = None, correction: float = 0, keepdims: bool = False) -> TensorView:
+    x = as_view(x)
+    axes = as_axes(axis, x.ndim, "std")
+    return _finish(sqrt(_variance(x, axes, correction)), float_dtype(x), x, axes, keepdims)
+
+
+def _position_of(x: Operand, combine: str, axis: int | None, keepdims: bool) -> TensorView:
+    x, what = as_view(x), "arg" + combine
+    axes = tuple(range(x.ndim)) if axis is None else (as_axis(axis, x.ndim, what),)
+    strides = [math.prod(x.shape[j] for j in axes if j > i) * (i in axes) for i in range(x.ndim)]
+    best = (x == _extreme(x, combine, axes, True, what)) | isnan(x)
+    found = where(best, apply(Iota(x.shape, tuple(strides))), x.size)
+    return _finish(_reduce(found, "min", axes), INT64, x, axes, keepdims)
+
+
+def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> TensorView:
+    return _position_of(x, "max", axis, keepdims)
+
+
+def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> TensorView:
+    return _position_of(x, "min", axis, keepdims)

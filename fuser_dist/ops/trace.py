@@ -1,0 +1,34 @@
+"""`Trace`: the builder under a user's function, with what only tracing needs."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from fuser_dist.errors import TraceError
+from fuser_dist.ir.domains import Domains
+from fuser_dist.ir.fusion import Builder, current_builder
+from fuser_dist.ir.nodes import Tensor
+from fuser_dist.mesh.device_mesh import DeviceMesh
+
+
+class Trace(Builder):
+    def __init__(self, capture: Callable[[Any], Any]) -> None:
+        """`capture` turns an array that the function closes over into a traced input."""
+        super().__init__()
+        self.capture = capture
+        self.streams = itertools.count()
+        self.regions = itertools.count(1)
+        self.meshes: list[DeviceMesh] = []  # of the arguments
+        self.pinned_line = ""  # gradients carry the line of the op that they derive from
+        # What the user scheduled by hand, and the line that did it last.
+        self.domains: dict[Tensor, Domains] = {}
+        self.device_meshes: dict[Tensor, DeviceMesh] = {}
+        self.guessed_meshes: dict[Tensor, DeviceMesh] = {}
+        self.lines: dict[Tensor, str] = {}
+
+
+def current_trace() -> Trace:
+    builder = current_builder()
+    if not isinstance(builder, Trace):
+        raise TraceError("this works only while a function is traced")
+    return builder
