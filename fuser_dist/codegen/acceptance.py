@@ -61,7 +61,9 @@ def _greedy(roots: Sequence[Root], constrained: Sequence[Root]) -> Frame:
             if root.size % frame.rows or coalesce(root.rows) != coalesce(own):
                 raise Refusal("the constrained and reduced axes differ")
     scatters = [root for root in constrained if isinstance(root.node.op, Scatter)]
-    if scatters and any(r is not scatters[0] and r.node.op.kind is not Kind.POINTWISE for r in roots):
+    if scatters and any(
+        r is not scatters[0] and r.node.op.kind is not Kind.POINTWISE for r in roots
+    ):
         raise Refusal("a scatter shares its kernel with pointwise ops only")
     return _frame(roots, space, any_width=not scatters)
 
@@ -87,7 +89,10 @@ def _frame(roots: Sequence[Root], space: Pattern, any_width: bool = False) -> Fr
             if levels[source] is level:
                 aligned = source.size == root.size, everywhere(root.size)
             else:
-                aligned = (levels[source], level) == (Level.ROW, Level.ELEMENT), coalesce(frame.with_columns(width))
+                aligned = (
+                    (levels[source], level) == (Level.ROW, Level.ELEMENT),
+                    coalesce(frame.with_columns(width)),
+                )
             if not aligned[0] or root.reads[source] != {aligned[1]}:
                 raise Refusal("a result would be read at other positions than it is computed at")
         follows = not reduced.isdisjoint(sources)

@@ -28,7 +28,9 @@ class IterDomain:
         if not isinstance(parallel_type, ParallelType):
             raise ShardingError(f"parallelize takes a ParallelType, got {parallel_type!r}")
         if self.use is not None:
-            raise ShardingError(f"{self} was split or merged: parallelize an axis of the loop domain")
+            raise ShardingError(
+                f"{self} was split or merged: parallelize an axis of the loop domain"
+            )
         self.parallel_type = parallel_type
 
     @property
@@ -169,7 +171,9 @@ def count_leading_parallel(loop: Sequence[IterDomain]) -> int:
     for position, axis in enumerate(loop, 1):
         if axis.parallel_type is not ParallelType.Serial:
             if serial is not None and not axis.is_reduction:
-                raise ShardingError(f"the parallel axis {axis} follows the serial {serial} in {loop}")
+                raise ShardingError(
+                    f"the parallel axis {axis} follows the serial {serial} in {loop}"
+                )
             count = position if serial is None else count
         elif not axis.is_reduction:
             serial = axis

@@ -124,7 +124,7 @@ Visitor = Callable[[Node, list[Tensor]], Sequence[Tensor] | None]
 
 
 def rewrite(fusion: Fusion, visit: Visitor) -> Fusion:
-    """A new fusion. `visit` gets each node and its new operands, and None from it keeps the node."""
+    """A new fusion. `visit` gets each node and its new operands; None from it keeps the node."""
     new = {tensor: tensor for tensor in fusion.inputs}
     with Builder() as builder:
         for node in fusion.nodes:

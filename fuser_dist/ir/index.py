@@ -178,6 +178,8 @@ def reindex(
         size, done = math.prod(shape[start:stop]), len(result)
         ends = [n for n in range(done, len(other) + 1) if math.prod(other[done:n]) == size]
         if ends:
-            result += unflatten(flatten(index[start:stop], shape[start:stop]), other[done : ends[0]])
+            result += unflatten(
+                flatten(index[start:stop], shape[start:stop]), other[done : ends[0]]
+            )
             start = stop
     return (*result, *[ZERO] * (len(other) - len(result)))

@@ -59,8 +59,16 @@ def _reads_in_step(step: Kernel | Start, argument: Place, result: Place) -> bool
         return False
     reads = [t for t, p in zip(work.inputs, step.reads, strict=True) if p.buffer is argument.buffer]
     writes = [place.layout for place in step.writes if place.buffer is result.buffer]
-    flat = [layout.reshape(argument.layout.shape) for layout in writes if layout.span == argument.layout.span]
-    same = len(flat) == len(writes) == 1 and flat[0] is not None and flat[0].walks_like(argument.layout)
+    flat = [
+        layout.reshape(argument.layout.shape)
+        for layout in writes
+        if layout.span == argument.layout.span
+    ]
+    same = (
+        len(flat) == len(writes) == 1
+        and flat[0] is not None
+        and flat[0].walks_like(argument.layout)
+    )
     return same and work.in_step.issuperset(reads)
 
 
@@ -68,5 +76,7 @@ def _copy(source: Place, target: Place, line: str) -> Kernel:
     tensor = Tensor(source.layout.shape, source.dtype)
     node = Node(Copy(), (tensor,), Site(line), [(tensor.shape, tensor.dtype)])
     frame = Frame(everywhere(tensor.size), (Level.ELEMENT,))
-    segment = Segment("pointwise", frame, (node,), (node,), (tensor,), node.outputs, frozenset(), ())
+    segment = Segment(
+        "pointwise", frame, (node,), (node,), (tensor,), node.outputs, frozenset(), ()
+    )
     return Kernel("pointwise", segment, (source,), (target,))

@@ -27,7 +27,9 @@ def make_steps(work: Sequence[Segment | Node], arrangement: Arrangement) -> list
         elif isinstance(item.op, Transfer):
             steps.append(Start(item.op, reads, writes, item.site.line))
         else:
-            steps.append(Kernel("matmul" if isinstance(item.op, Gemm) else "attention", item, reads, writes))
+            steps.append(
+                Kernel("matmul" if isinstance(item.op, Gemm) else "attention", item, reads, writes)
+            )
     return steps
 
 
@@ -68,7 +70,9 @@ def insert_waits(steps: Sequence[Kernel | Start], overlap: bool) -> list[Step]:
     for step in steps:
         clashes = [last_writer.get(place.buffer) for place in step.reads]
         if isinstance(step, Kernel):
-            clashes += [users.get(p.buffer) for p in step.writes for users in (last_reader, last_writer)]
+            clashes += [
+                users.get(p.buffer) for p in step.writes for users in (last_reader, last_writer)
+            ]
         for start in filter(None, clashes):
             wait_through(start)
         result.append(step)

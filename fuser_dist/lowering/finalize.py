@@ -41,11 +41,19 @@ def finalize(tensor: Tensor, schedule: Schedule, rank: int) -> Domains:
             reductions.append(logical[-1])
         whole = reductions[0].pieces()[-1]
         _device_piece(whole, name, size, -(-whole.extent // size))
-        reductions = reductions if reductions[0].pieces()[-1].parallel_type is ParallelType.Serial else reductions[1:]
+        reductions = (
+            reductions
+            if reductions[0].pieces()[-1].parallel_type is ParallelType.Serial
+            else reductions[1:]
+        )
 
     pieces = [piece for axis in logical for piece in axis.pieces()]
-    devices = sorted((p for p in pieces if p.is_device), key=lambda p: p.parallel_type.value, reverse=True)
-    serial = _in_hand_order([p for p in pieces if not p.is_device], hand.loop if hand else [], twins)
+    devices = sorted(
+        (p for p in pieces if p.is_device), key=lambda p: p.parallel_type.value, reverse=True
+    )
+    serial = _in_hand_order(
+        [p for p in pieces if not p.is_device], hand.loop if hand else [], twins
+    )
     streams = [p for p in serial if p.parallel_type is ParallelType.Stream]
     loop = devices + streams + [p for p in serial if p not in streams]
     allocation = None
@@ -77,7 +85,7 @@ def _device_piece(axis: IterDomain, name: str, size: int, left: int) -> IterDoma
 
 
 def _cut(axis: IterDomain, cuts: Cuts, local: int) -> IterDomain:
-    """A device piece for each cut. What is left has the extent that the sharding gives this rank."""
+    """A device piece for each cut. What is left has the extent that this rank owns."""
     for i, cut in enumerate(cuts, 1):
         later = math.prod(other.size for other in cuts[i:])
         axis = _device_piece(axis, cut.axis, cut.size, local * later)
@@ -123,7 +131,9 @@ def _reduced_over(tensor: Tensor) -> list[tuple[str, int]]:
         if isinstance(op, Collective) and op.source.mesh is not None:
             gone = [name for name in op.source.pending if name not in op.target.pending]
             found += [(name, op.source.mesh.extent(name)) for name in gone]
-        elif op.kind is not Kind.VIEW and (op.kind is not Kind.POINTWISE or any(t.shape for t in tensor.node.inputs[1:])):
+        elif op.kind is not Kind.VIEW and (
+            op.kind is not Kind.POINTWISE or any(t.shape for t in tensor.node.inputs[1:])
+        ):
             break
         tensor = tensor.node.inputs[0]
     return found

@@ -23,7 +23,7 @@ _ALIGNMENT = 16  # bytes, of all that a GEMM with an epilogue touches
 
 @dataclass(frozen=True)
 class Gemm(Op):
-    """[b,m,k] by [b,k,n], plus a bias [n], then GELU. With `keeps_input`, GELU's input comes too."""
+    """[b,m,k] by [b,k,n], plus a bias [n], then GELU. `keeps_input` also gives GELU's input."""
 
     kind = Kind.LIBRARY
     dtype: DType
@@ -43,7 +43,9 @@ class Gemm(Op):
 
     def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
         if self.bias or self.gelu:
-            steps = [s for n, s in zip(layout.shape, layout.strides, strict=True) if n > 1 and s != 1]
+            steps = [
+                s for n, s in zip(layout.shape, layout.strides, strict=True) if n > 1 and s != 1
+            ]
             if any(step * dtype.itemsize % _ALIGNMENT for step in (*steps, layout.offset)):
                 return False
             if len(layout.shape) == 1 or result is not None:
@@ -70,11 +72,20 @@ def epilogue(
     """The bias add and the GELU after a contraction that it should absorb."""
     op, value = node.op, node.outputs[0]
     assert isinstance(op, Contract)
-    batch, rows, columns, summed = _roles(op)
+    batch, _, columns, summed = _roles(op)
     extents = op.extents(*(tensor.shape for tensor in node.inputs))
-    if batch or columns != op.result[-1:] or len(summed) != 1 or value.dtype != node.inputs[0].dtype:
+    if (
+        batch
+        or columns != op.result[-1:]
+        or len(summed) != 1
+        or value.dtype != node.inputs[0].dtype
+    ):
         return None, None
-    if any(extents[label] % 8 for label in columns + summed) or not columns or value.dtype not in HALVES:
+    if (
+        any(extents[label] % 8 for label in columns + summed)
+        or not columns
+        or value.dtype not in HALVES
+    ):
         return None, None
 
     bias = None

@@ -48,7 +48,9 @@ class Arrangement(Builder):
                 buffer = Buffer(Role.CONSTANT, table.nbytes, node.op.data)
                 self.places[table] = Place(buffer, Layout.dense(table.shape), table.dtype)
 
-        outputs = [self._result(new[t], lay) for t, lay in zip(fusion.outputs, results, strict=True)]
+        outputs = [
+            self._result(new[t], lay) for t, lay in zip(fusion.outputs, results, strict=True)
+        ]
         for node in self.nodes:
             if node.op.kind in BARRIERS:
                 for tensor in node.outputs:
@@ -84,7 +86,9 @@ class Arrangement(Builder):
         node = base.node
         if layout is None or node is None or base in self.places:
             return None
-        if node.op.kind in BARRIERS and not node.op.accepts(layout, base.dtype, node.outputs.index(base)):
+        if node.op.kind in BARRIERS and not node.op.accepts(
+            layout, base.dtype, node.outputs.index(base)
+        ):
             return None
         place = place._replace(layout=layout)
         return {base: place} | (self._request_parts(node, place) or {})

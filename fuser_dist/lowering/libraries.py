@@ -16,7 +16,9 @@ def choose_libraries(fusion: Fusion, target: Target) -> Fusion:
         lacking = isinstance(node.op, Attention) and not _has_attention(target, inputs)
         return node.op.composite(*inputs) if lacking else None
 
-    if any(isinstance(n.op, Attention) and not _has_attention(target, n.inputs) for n in fusion.nodes):
+    if any(
+        isinstance(n.op, Attention) and not _has_attention(target, n.inputs) for n in fusion.nodes
+    ):
         fusion = rewrite(fusion, expand_attention)
     return _with_gemms(fusion, target)
 
@@ -50,7 +52,9 @@ def _with_gemms(fusion: Fusion, target: Target) -> Fusion:
             builder.site = node.site
             if node in waiting:
                 emit(waiting[node][0], node, waiting[node][1])
-            elif isinstance(node.op, Contract) and (node.op.dtype in FLOATS or target.backend == "cpu"):
+            elif isinstance(node.op, Contract) and (
+                node.op.dtype in FLOATS or target.backend == "cpu"
+            ):
                 bias, gelu = epilogue(node, users, results)
                 if bias:
                     waiting[bias] = node, gelu

@@ -35,7 +35,11 @@ class _Space:
         """The start of the smallest gap that holds `nbytes`."""
         starts = [0, *(end for _, end in self.used)]
         ends = [*(start for start, _ in self.used), self.size]
-        fits = [(end - start, start) for start, end in zip(starts, ends, strict=True) if end - start >= nbytes]
+        fits = [
+            (end - start, start)
+            for start, end in zip(starts, ends, strict=True)
+            if end - start >= nbytes
+        ]
         return min(fits)[1] if fits else None
 
 
@@ -96,7 +100,9 @@ def _in_place_transfers(steps: Sequence[Step], rank: int) -> dict[Buffer, tuple[
         if routine not in ("allreduce", "allgather"):
             continue
         source, result = (place.buffer for place in start.places)
-        fills = all(p.buffer.nbytes == math.prod(p.layout.shape) * p.dtype.itemsize for p in start.places)
+        fills = all(
+            p.buffer.nbytes == math.prod(p.layout.shape) * p.dtype.itemsize for p in start.places
+        )
         private = transfers[source] == transfers[result] == 1 and result.role is not Role.INPUT
         spent = routine == "allgather" or last_read[source] is start
         own = start.transfer.group.index(rank) * source.nbytes if routine == "allgather" else 0

@@ -161,7 +161,7 @@ def _deal(coarse: Sharding, fine: Sharding, axis: int, at: dict[str, int]) -> De
 
 @dataclass(frozen=True)
 class Exchange(Communicating):
-    """From one mesh to another: each rank gets the boxes that it lacks from ranks that have them."""
+    """From one mesh to another: each rank gets the boxes that it lacks from their owners."""
 
     @staticmethod
     def between(source: Sharding, target: Sharding) -> Move:
@@ -184,7 +184,9 @@ class Exchange(Communicating):
 
         outgoing = {}
         if self.source.holds(rank) and x.size:
-            at = {a: i for a, i in self.source.coordinates(rank).items() if a in self.source.cut_axes}
+            at = {
+                a: i for a, i in self.source.coordinates(rank).items() if a in self.source.cut_axes
+            }
             mine = [self.source.blocks(axis, rank) for axis in range(x.ndim)]
             for peer in receivers:
                 if self._sender(at, peer) == rank:
@@ -197,7 +199,9 @@ class Exchange(Communicating):
 
         # Along each axis, this rank's part falls into stretches by who has them.
         holds = self.target.holds(rank)
-        stretches = [list(self._stretches(axis, rank)) for axis in range(len(self.target.shape)) if holds]
+        stretches = [
+            list(self._stretches(axis, rank)) for axis in range(len(self.target.shape)) if holds
+        ]
         incoming = {}
         for cell in itertools.product(*stretches) if holds else ():
             sender = self._sender({a: i for place, _ in cell for a, i in place.items()}, rank)
@@ -207,7 +211,9 @@ class Exchange(Communicating):
         senders = tuple(sender for sender in incoming if sender != rank)
         if outgoing or senders:
             shapes = tuple(incoming[sender] for sender in senders)
-            transfer = Transfer("exchange", shapes, x.dtype, sends=tuple(outgoing), receives=senders)
+            transfer = Transfer(
+                "exchange", shapes, x.dtype, sends=tuple(outgoing), receives=senders
+            )
             boxes.update(zip(senders, apply_all(transfer, *outgoing.values()), strict=True))
         if not incoming:
             return [ops.zeros(shard.shape, x.dtype).tensor if holds else absent(x.dtype)]

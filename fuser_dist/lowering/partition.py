@@ -7,8 +7,10 @@ from scipy.sparse import csgraph, csr_array
 
 from fuser_dist.ir.fusion import Builder, Fusion, live_nodes
 from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.lowering.gemm import epilogue
 from fuser_dist.lowering.moves import Communicating
 from fuser_dist.ops.autodiff import CheckpointEnd
+from fuser_dist.ops.contraction import Contract
 
 _BARRIERS = (Kind.LIBRARY, Kind.COLLECTIVE)
 _UNCUTTABLE = 1 << 30  # SciPy's capacities are 32-bit
@@ -16,7 +18,7 @@ _LARGEST_PRICE = 1 << 20
 
 
 def partition(fusion: Fusion) -> Fusion:
-    """Each backward phase gets its own copies of what it recomputes, just before their first use."""
+    """Each backward phase gets copies of what it recomputes, just before their first use."""
     phases: dict[int, list[Node]] = {}
     for node in fusion.nodes:
         phases.setdefault(node.site.phase, []).append(node)
@@ -96,19 +98,31 @@ def _in_memory_anyway(fusion: Fusion) -> set[Tensor]:
             if tensor.node and tensor.node.site.phase == node.site.phase and depth[tensor] < level:
                 if barrier or depth[tensor]:
                     stored.add(_viewed(tensor))
+    # A GEMM that adds its own bias writes the sum, and never the bare product.
+    users, results = fusion.consumers(), set(fusion.outputs)
+    for tensor, nodes in users.items():
+        nodes[:] = [n for n in nodes if tensor.node and n.site.phase == tensor.node.site.phase]
+    for node in fusion.nodes:
+        if isinstance(node.op, Contract) and (bias := epilogue(node, users, results)[0]):
+            stored.update(bias.outputs)
+            stored.discard(node.outputs[0])
     return stored
 
 
 def _must_recompute(node: Node) -> bool:
     op = node.op
-    gathers_stored = isinstance(op, Communicating) and op.source.has_stored and not op.target.has_stored
+    gathers_stored = (
+        isinstance(op, Communicating) and op.source.has_stored and not op.target.has_stored
+    )
     return gathers_stored or node.site.region != 0
 
 
 def _recomputed(late: Sequence[Node], stored: set[Tensor]) -> set[Node]:
     """The earlier nodes that the phase `late` runs again."""
     phase = late[0].site.phase
-    needed = list(dict.fromkeys(t for n in late for t in n.inputs if t.node and t.node.site.phase < phase))
+    needed = list(
+        dict.fromkeys(t for n in late for t in n.inputs if t.node and t.node.site.phase < phase)
+    )
     # What a library reads from memory in both phases is there already, and would be written twice.
     kept = {_viewed(t) for node in late if node.op.kind in _BARRIERS for t in node.inputs} & stored
 
@@ -116,7 +130,9 @@ def _recomputed(late: Sequence[Node], stored: set[Tensor]) -> set[Node]:
         node = tensor.node
         if node is None or _must_recompute(node):
             return node is not None
-        return node.op.kind in (Kind.VIEW, Kind.POINTWISE) and tensor not in kept
+        return node.op.kind in (Kind.VIEW, Kind.POINTWISE) and (
+            tensor not in kept or not node.inputs
+        )
 
     def price(tensor: Tensor) -> int | None:
         node = tensor.node
@@ -144,7 +160,9 @@ def _recomputed(late: Sequence[Node], stored: set[Tensor]) -> set[Node]:
         return set()
     prices = [price(tensor) for tensor in tensors]
     unit = max(p or 0 for p in prices) // _LARGEST_PRICE + 1
-    capacities = [_UNCUTTABLE] * len(edges) + [_UNCUTTABLE if p is None else p // unit + 1 for p in prices]
+    capacities = [_UNCUTTABLE] * len(edges) + [
+        _UNCUTTABLE if p is None else p // unit + 1 for p in prices
+    ]
     edges += [(2 * i, 2 * i + 1) for i in number.values()]
     size = 2 * len(tensors) + 2
     graph = csr_array((np.array(capacities, np.int32), np.array(edges, np.int32).T), (size, size))

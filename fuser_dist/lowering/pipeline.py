@@ -66,7 +66,10 @@ def plan_rank(
     """
     local = _run(
         program.fusion,
-        {"localize": partial(localize, rank=rank), "libraries": partial(choose_libraries, target=target)},
+        {
+            "localize": partial(localize, rank=rank),
+            "libraries": partial(choose_libraries, target=target),
+        },
     )
     outputs = program.fusion.outputs
     schedules = [*program.schedules, *[Schedule()] * (len(outputs) - len(program.schedules))]
@@ -82,7 +85,9 @@ def plan_rank(
     arrangement = Arrangement(local, layouts, [result_layout(i) for i in range(len(outputs))])
     _dumped("layouts", arrangement.fusion)
     inputs = tuple(arrangement.places[tensor] for tensor in local.inputs)
-    results = [arrangement.place_of(t) or arrangement.ensure_place(t) for t in arrangement.fusion.outputs]
+    results = [
+        arrangement.place_of(t) or arrangement.ensure_place(t) for t in arrangement.fusion.outputs
+    ]
 
     work = make_steps(segment(arrangement, target), arrangement)
     work = overwrite_donated(work, {results[o]: inputs[i] for o, i in donations.items()})

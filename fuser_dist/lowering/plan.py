@@ -42,7 +42,14 @@ class Plan:
     @cached_property
     def collectives(self) -> list[Collective]:
         return [
-            Collective(op.routine, op.mesh_axes, op.nbytes(node.inputs[0].dtype), 1, op.cause, node.site.line)
+            Collective(
+                op.routine,
+                op.mesh_axes,
+                op.nbytes(node.inputs[0].dtype),
+                1,
+                op.cause,
+                node.site.line,
+            )
             for node in self.program.nodes
             if isinstance(op := node.op, Communicating)
         ]
@@ -78,14 +85,18 @@ class Plan:
         lines += [f"in{i}: {t} {describe(t.placed)}" for i, t in enumerate(self.program.inputs)]
         for step in self.steps:
             if isinstance(step, Start):
-                lines.append(f"{show(step.writes, True)} = start {step.transfer.routine}({show(step.reads)})")
+                lines.append(
+                    f"{show(step.writes, True)} = start {step.transfer.routine}({show(step.reads)})"
+                )
             elif not isinstance(step, Kernel):
                 lines.append(f"wait {show(step.start.writes)}")
             else:
                 work = step.work
                 shown = [n.op.name for n in step.nodes if n.inputs and n.op.kind is not Kind.VIEW]
                 what = " ".join(dict.fromkeys(shown)) if isinstance(work, Segment) else work.op
-                lines.append(f"{show(step.writes, True)} = {step.scheduler}({show(step.reads)})  # {what}")
+                lines.append(
+                    f"{show(step.writes, True)} = {step.scheduler}({show(step.reads)})  # {what}"
+                )
         return "\n".join([*lines, f"return {show(self.results)}"])
 
     __repr__ = __str__

@@ -105,7 +105,11 @@ def _forward(
 
 @lru_cache(maxsize=8192)
 def _take_cuts(
-    rule: Rule, kind: Kind, mesh: DeviceMesh | None, cutting: Cutting, operands: tuple[Sharding, ...]
+    rule: Rule,
+    kind: Kind,
+    mesh: DeviceMesh | None,
+    cutting: Cutting,
+    operands: tuple[Sharding, ...],
 ) -> Placement:
     order = range(len(operands)) if rule.priority is None else rule.priority
     as_given = [operands[i] if rule.rigid else operands[i].in_use() for i in order]

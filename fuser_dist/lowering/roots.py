@@ -47,7 +47,9 @@ def find_roots(
             or len(leaves) > _MOST_LEAVES
         )
         if not is_root and cost and node.op.kind is Kind.POINTWISE:
-            shared = uses.get(result, 0) > 1 and (cost > _WORTH_SHARING or _reads_more(result, leaves))
+            shared = uses.get(result, 0) > 1 and (
+                cost > _WORTH_SHARING or _reads_more(result, leaves)
+            )
             stretched = cost > _WORTH_A_TABLE and widest.get(result, 0) >= _STRETCH * result.size
             is_root = shared or stretched
         if is_root:

@@ -52,7 +52,10 @@ def _moves(state: Sharding, target: Sharding) -> Iterator[tuple[float, Move]]:
     for axis, (have, want) in enumerate(zip(state.cuts, target.cuts, strict=True)):
         for keep in range(len(have)):
             axes, after = tuple(c.axis for c in have[keep:]), state.with_cuts(axis, have[:keep])
-            yield share * (_ranks(have[keep:]) - 1), Collective(state, after, "allgather", axes, axis)
+            yield (
+                share * (_ranks(have[keep:]) - 1),
+                Collective(state, after, "allgather", axes, axis),
+            )
         if not same_owners(state.shape[axis], have, want[: len(have)]):
             continue
         # Only cuts that the target has next are ever added.

@@ -37,7 +37,7 @@ class _Group:
 
     @property
     def ready(self) -> int:
-        """When its results are there. For a collective that is its first use, which waits for it."""
+        """When its results are there: for a collective, at the first use, which waits for it."""
         if self.node.op.kind is Kind.COLLECTIVE and self.readers:
             return min(reader.current().time for reader in self.readers)
         return self.time
@@ -80,7 +80,8 @@ def segment(arrangement: Arrangement, target: Target) -> list[Segment | Node]:
             pair = (neighbour.current(), group.current())
             if pair[0].roots and pair[0] is not pair[1] and pair not in tried:
                 tried.add(pair)
-                _try_merge(*sorted(pair, key=lambda g: g.time), order, target)
+                early, late = sorted(pair, key=lambda g: g.time)
+                _try_merge(early, late, order, target)
 
     final = sorted((g for g in groups.values() if not g.merged_into), key=lambda g: g.time)
     stored = set(arrangement.places)

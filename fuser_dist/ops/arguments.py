@@ -47,7 +47,7 @@ def as_axes(axes: Axes, ndim: int, what: str) -> tuple[int, ...]:
 
 
 def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
-    result = list(max(shapes, key=len))
+    result = [1] * max(map(len, shapes))
     for shape in shapes:
         for i, extent in enumerate(shape, len(result) - len(shape)):
             if result[i] == 1:

@@ -104,7 +104,7 @@ class Attention(Op):
         """The scores, and the factor that dropout puts on each weight."""
         scores = _by_key_head(q, k) @ k[:, :, None].mT * self.scale
         if self.causal:
-            scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+            scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
         if not noise:
             return scores, 1
         position = _by_key_head(noise[2], k) + np.arange(k.shape[2])

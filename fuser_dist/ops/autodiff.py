@@ -60,13 +60,17 @@ def pull_back(
             if grad is not None and tensor in varying:
                 grad = grad if isinstance(grad, Patch) else _fit(grad, tensor)
                 shares[tensor].append(grad)
-                if len(shares[tensor]) == 2 and not any(isinstance(s, Patch) for s in shares[tensor]):
-                    shares[tensor] = [shares[tensor][0] + shares[tensor][1]]
+                if len(shares[tensor]) == 2 and not any(
+                    isinstance(s, Patch) for s in shares[tensor]
+                ):
+                    shares[tensor] = [ops.add(*shares[tensor])]
     trace.pinned_line = outer_line
 
     def result(view: TensorView) -> TensorView:
         total = _total(shares.get(view.tensor, []), view.tensor)
-        return follow(ops.zeros(view.shape, view.dtype) if total is None else total, view)
+        grad = follow(ops.zeros(view.shape, view.dtype) if total is None else total, view)
+        grad.given_spec = view.given_spec
+        return grad
 
     return [result(view) if view.dtype in FLOATS else None for view in inputs]
 

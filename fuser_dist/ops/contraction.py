@@ -122,7 +122,9 @@ def matmul(x1: Operand, x2: Operand, *, out_dtype: Any = None) -> TensorView:
     return contract(a, b, (of_a, of_b, result), out_dtype)
 
 
-def linear(x: Operand, weight: Operand, bias: Operand = None, *, out_dtype: Any = None) -> TensorView:
+def linear(
+    x: Operand, weight: Operand, bias: Operand = None, *, out_dtype: Any = None
+) -> TensorView:
     x, weight = as_view(x), as_view(weight)
     if not x.ndim or weight.ndim not in (1, 2) or x.shape[-1] != weight.shape[-1]:
         raise ShapeError(

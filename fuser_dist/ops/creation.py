@@ -136,7 +136,13 @@ def scalar(value: Any) -> TensorView:
 def number_dtype(value: Any) -> DType:
     if isinstance(value, np.generic):
         return as_dtype(value.dtype, "the dtype of a scalar")
-    return dtypes.BOOL if isinstance(value, bool) else INT64 if isinstance(value, int) else dtypes.FLOAT64
+    return (
+        dtypes.BOOL
+        if isinstance(value, bool)
+        else INT64
+        if isinstance(value, int)
+        else dtypes.FLOAT64
+    )
 
 
 def iota(shape: Shape, axis: int) -> TensorView:

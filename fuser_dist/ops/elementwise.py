@@ -38,7 +38,12 @@ add: Function = Function(
     "add", np.add, "{0} + {1}", lambda g, y, a, b: (g, g), "any", linear=_every_operand
 )
 subtract: Function = Function(
-    "subtract", np.subtract, "{0} - {1}", lambda g, y, a, b: (g, -g), "number", linear=_every_operand
+    "subtract",
+    np.subtract,
+    "{0} - {1}",
+    lambda g, y, a, b: (g, -g),
+    "number",
+    linear=_every_operand,
 )
 multiply: Function = Function(
     "multiply",
@@ -63,11 +68,15 @@ positive = Function("positive", np.positive, "{0}", lambda g, y, x: g, "number")
 square = Function("square", np.square, "{0} * {0}", lambda g, y, x: g * (2 * x), "number")
 reciprocal = _smooth("reciprocal", np.reciprocal, "1 / {0}", lambda g, y, x: -g * y * y)
 abs = Function("abs", np.abs, "magnitude({0})", lambda g, y, x: g * sign(x), "any")
-sign = _exact("sign", np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", takes="number")
+sign: Function = _exact(
+    "sign", np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", takes="number"
+)
 copysign = Function(
     "copysign", np.copysign, "copysign({0}, {1})", lambda g, y, a, b: (g * sign(a) * sign(y), None)
 )
-floor_divide = _exact("floor_divide", np.floor_divide, "floor_div({0}, {1})", takes="number", cost=20)
+floor_divide = _exact(
+    "floor_divide", np.floor_divide, "floor_div({0}, {1})", takes="number", cost=20
+)
 remainder = _exact(
     "remainder",
     np.remainder,
@@ -78,7 +87,9 @@ remainder = _exact(
 )
 
 sqrt = _smooth("sqrt", np.sqrt, "sqrt({0})", lambda g, y, x: 0.5 * g / y)
-rsqrt = _smooth("rsqrt", lambda x: 1 / np.sqrt(x), "rsqrt({0})", lambda g, y, x: -0.5 * g * y * y * y)
+rsqrt = _smooth(
+    "rsqrt", lambda x: 1 / np.sqrt(x), "rsqrt({0})", lambda g, y, x: -0.5 * g * y * y * y
+)
 exp = _smooth("exp", np.exp, "exponential({0})", lambda g, y, x: g * y)
 expm1 = _smooth("expm1", np.expm1, "expm1({0})", lambda g, y, x: g * exp(x))
 log = _smooth("log", np.log, "log({0})", lambda g, y, x: g / x)
@@ -86,13 +97,13 @@ log1p = _smooth("log1p", np.log1p, "log1p({0})", lambda g, y, x: g / (1 + x))
 log2 = _smooth("log2", np.log2, "log2({0})", lambda g, y, x: g / (x * math.log(2)))
 log10 = _smooth("log10", np.log10, "log10({0})", lambda g, y, x: g / (x * math.log(10)))
 sin = _smooth("sin", np.sin, "sin({0})", lambda g, y, x: g * cos(x))
-cos = _smooth("cos", np.cos, "cos({0})", lambda g, y, x: -g * sin(x))
+cos: Function = _smooth("cos", np.cos, "cos({0})", lambda g, y, x: -g * sin(x))
 tan = _smooth("tan", np.tan, "tan({0})", lambda g, y, x: g * (1 + y * y))
 asin = _smooth("asin", np.arcsin, "asin({0})", lambda g, y, x: g * rsqrt(1 - x * x))
 acos = _smooth("acos", np.arccos, "acos({0})", lambda g, y, x: -g * rsqrt(1 - x * x))
 atan = _smooth("atan", np.arctan, "atan({0})", lambda g, y, x: g / (1 + x * x))
 sinh = _smooth("sinh", np.sinh, "sinh({0})", lambda g, y, x: g * cosh(x))
-cosh = _smooth("cosh", np.cosh, "cosh({0})", lambda g, y, x: g * sinh(x))
+cosh: Function = _smooth("cosh", np.cosh, "cosh({0})", lambda g, y, x: g * sinh(x))
 tanh = _smooth("tanh", np.tanh, "hyperbolic_tangent({0})", lambda g, y, x: g * (1 - y * y))
 asinh = _smooth("asinh", np.arcsinh, "asinh({0})", lambda g, y, x: g * rsqrt(x * x + 1))
 acosh = _smooth("acosh", np.arccosh, "acosh({0})", lambda g, y, x: g * rsqrt(x * x - 1))
@@ -178,7 +189,7 @@ def _numpy_power(a: np.ndarray, b: np.ndarray) -> Any:
     return np.where(b < 0, (np.abs(a) == 1) * np.power(a, b & 1), np.power(a, np.maximum(b, 0)))
 
 
-_power = Function(
+_power: Function = Function(
     "pow",
     _numpy_power,
     "power({0}, {1})",
@@ -201,7 +212,10 @@ def pow(x1: Operand, x2: Operand) -> TensorView:
 
 
 _where = Function(
-    "where", np.where, "{0} ? {1} : {2}", lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))
+    "where",
+    np.where,
+    "{0} ? {1} : {2}",
+    lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
 )
 
 

@@ -100,7 +100,9 @@ def log_softmax(x: Operand, axis: int = -1) -> TensorView:
     return with_gradient(astype(result, float_dtype(x)), [x], gradient)
 
 
-def _normalize(x: Operand, centered: bool, eps: Operand, what: str, **affine: Operand) -> TensorView:
+def _normalize(
+    x: Operand, centered: bool, eps: Operand, what: str, **affine: Operand
+) -> TensorView:
     x = as_view(x)
     as_axis(-1, x.ndim, what)
     wide = widened(x)
@@ -161,7 +163,9 @@ def cross_entropy(
     log_total = log(reduce.sum(exp(x - top), -1, keepdims=True))
     gap = top - gather(x, labels, x.ndim - 1)
     if smooths:
-        gap = (1 - label_smoothing) * gap + label_smoothing * reduce.mean(top - x, -1, keepdims=True)
+        gap = (1 - label_smoothing) * gap + label_smoothing * reduce.mean(
+            top - x, -1, keepdims=True
+        )
 
     def gradient(g: TensorView) -> list[TensorView]:
         target = astype(iota(x.shape, -1) == labels, x.dtype)

@@ -48,6 +48,8 @@ def reshard(x: Operand, spec: SpecLike, mesh: DeviceMesh | None = None) -> Tenso
             return x
         raise ShardingError(f"reshard: x lies on no mesh, so the spec {spec} needs mesh=")
     target = parse_spec(mesh, spec, x.shape, "reshard: spec")
-    result = TensorView(marked(x, Reshard(target)).tensor, mesh, normalize_spec(spec, x.shape), x.weak)
+    result = TensorView(
+        marked(x, Reshard(target)).tensor, mesh, normalize_spec(spec, x.shape), x.weak
+    )
     result.reduced = x.reduced
     return result

@@ -42,7 +42,10 @@ class Broadcasting(Op):
         # An operand that is not stretched knows best how the result should lie.
         priority = sorted(range(len(shapes)), key=lambda i: shapes[i] != result)
         return Rule(
-            operands, (dims(*range(len(result))),), dict(enumerate(result)), priority=tuple(priority)
+            operands,
+            (dims(*range(len(result))),),
+            dict(enumerate(result)),
+            priority=tuple(priority),
         )
 
     def operands(self, reader: Reader, node: Node, index: Sequence[Index]) -> list[Any]:
@@ -100,7 +103,9 @@ class Function:
 
 def _fits(dtype: DType) -> Callable[[Operand], bool]:
     limits = np.iinfo(dtype)
-    return lambda x: limits.min <= x <= limits.max if is_number(x) else x.dtype.itemsize <= dtype.itemsize
+    return lambda x: (
+        limits.min <= x <= limits.max if is_number(x) else x.dtype.itemsize <= dtype.itemsize
+    )
 
 
 @dataclass(frozen=True)

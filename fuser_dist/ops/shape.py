@@ -104,7 +104,9 @@ class Broadcast(View):
 
     def rule(self, *shapes: Shape) -> Rule:
         result = dims(*range(len(self.shape)))
-        return Rule((broadcast_dims(shapes[0], self.shape),), (result,), dict(enumerate(self.shape)))
+        return Rule(
+            (broadcast_dims(shapes[0], self.shape),), (result,), dict(enumerate(self.shape))
+        )
 
     def numpy(self, *arrays: np.ndarray) -> Any:
         return np.broadcast_to(arrays[0], self.shape)
@@ -146,7 +148,9 @@ def moveaxis(x: Operand, source: Axes, destination: Axes) -> TensorView:
     x = as_view(x)
     old, new = (as_axes(axes, x.ndim, "moveaxis") for axes in (source, destination))
     if len(old) != len(new):
-        raise ShapeError(f"moveaxis: source {source} and destination {destination} differ in length")
+        raise ShapeError(
+            f"moveaxis: source {source} and destination {destination} differ in length"
+        )
     rest = (axis for axis in range(x.ndim) if axis not in old)
     return permute_dims(x, [old[new.index(i)] if i in new else next(rest) for i in range(x.ndim)])
 

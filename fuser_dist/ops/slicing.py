@@ -171,7 +171,9 @@ def getitem(x: TensorView, key: Any) -> TensorView:
     at = dots[0] if dots else len(keys)
     keys[at : at + 1] = [slice(None)] * (x.ndim - named)
     tensors = [k for k in keys if isinstance(k, TensorView | np.ndarray | list)]
-    plain = all(k is None or isinstance(k, slice) for k in keys if not tensors or k is not tensors[0])
+    plain = all(
+        k is None or isinstance(k, slice) for k in keys if not tensors or k is not tensors[0]
+    )
     if tensors and not plain:
         raise ShapeError("an index tensor can only stand beside slices: use ops.take for more")
 

@@ -158,7 +158,9 @@ def sort(x: Operand, axis: int = -1, descending: bool = False, stable: bool = Tr
     return _sorted(x, axis, descending, "sort")[0]
 
 
-def argsort(x: Operand, axis: int = -1, descending: bool = False, stable: bool = True) -> TensorView:
+def argsort(
+    x: Operand, axis: int = -1, descending: bool = False, stable: bool = True
+) -> TensorView:
     return _sorted(x, axis, descending, "argsort")[1]
 
 

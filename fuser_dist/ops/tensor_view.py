@@ -48,7 +48,7 @@ class TensorView:
         self.builder = active_builder() if domains is None else None
         # (position in the logical domain, extent) of the axes that this tensor's op reduced.
         self.reduced: tuple[tuple[int, int], ...] = ()
-        self._spec = spec
+        self.given_spec = spec
         self._finalized = domains
 
     @property
@@ -69,12 +69,12 @@ class TensorView:
 
     @property
     def spec(self) -> Spec:
-        if self._spec is None and self.tensor.sharding is None:
+        if self.given_spec is None and self.tensor.sharding is None:
             raise TraceError(
                 "the spec of this tensor is inferred after tracing; "
                 "only an argument and a result of reshard have one now"
             )
-        return spell(self.tensor.placed) if self._spec is None else self._spec
+        return spell(self.tensor.placed) if self.given_spec is None else self.given_spec
 
     @property
     def T(self) -> "TensorView":
@@ -201,7 +201,7 @@ def is_number(value: object) -> bool:
     return isinstance(value, bool | int | float) and not isinstance(value, np.generic)
 
 
-def as_view(value: Operand) -> TensorView:
+def as_view(value: object) -> TensorView:
     """`value` as a tensor of the program being built."""
     if isinstance(value, TensorView):
         if value.builder is not active_builder() or value.builder is None:

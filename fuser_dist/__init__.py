@@ -1,0 +1,64 @@
+"""A distributed fusion compiler and runtime."""
+
+from fuser_dist import ops, testing
+from fuser_dist.collectives.communicator import world
+from fuser_dist.collectives.mpi import end_job_on_exception, launched_size
+from fuser_dist.errors import (
+    BackendError,
+    FuserError,
+    RankError,
+    ShapeError,
+    ShardingError,
+    TraceError,
+)
+from fuser_dist.frontend.array import ShardedArray
+from fuser_dist.frontend.array_type import ArraySpec
+from fuser_dist.frontend.differentiate import checkpoint, grad, value_and_grad
+from fuser_dist.frontend.jit import jit
+from fuser_dist.frontend.sharing import from_callback, from_local, shard
+from fuser_dist.frontend.timing import Timing, benchmark, synchronize
+from fuser_dist.frontend.trees import tree_map
+from fuser_dist.frontend.vjp import vjp, vjp_plans
+from fuser_dist.ir.domains import IterDomain
+from fuser_dist.lowering.plan import Plan
+from fuser_dist.mesh.device_mesh import DeviceMesh
+from fuser_dist.mesh.parallel_type import ParallelType
+from fuser_dist.mesh.spec import Stored, Strided
+from fuser_dist.ops.tensor_view import TensorView
+
+__all__ = [
+    "ArraySpec",
+    "BackendError",
+    "DeviceMesh",
+    "FuserError",
+    "IterDomain",
+    "ParallelType",
+    "Plan",
+    "RankError",
+    "ShapeError",
+    "ShardedArray",
+    "ShardingError",
+    "Stored",
+    "Strided",
+    "TensorView",
+    "Timing",
+    "TraceError",
+    "benchmark",
+    "checkpoint",
+    "from_callback",
+    "from_local",
+    "grad",
+    "jit",
+    "ops",
+    "shard",
+    "synchronize",
+    "testing",
+    "tree_map",
+    "value_and_grad",
+    "vjp",
+    "vjp_plans",
+    "world",
+]
+
+if launched_size() > 1:
+    end_job_on_exception()

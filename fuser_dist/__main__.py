@@ -1,0 +1,3 @@
+from fuser_dist.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,47 @@
+"""The options that choose a transformer block and how it lies on the ranks."""
+
+import argparse
+import math
+import re
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import fuser_dist as fuser
+from fuser_dist.models.block import SIZES, abstract_inputs
+
+DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
+    return int(text)
+
+
+def _mesh_shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*([xX][1-9]\d*)?", text.strip()):
+        raise argparse.ArgumentTypeError(f"expected a mesh such as 8 or 2x4, got {text!r}")
+    return tuple(map(int, text.lower().split("x")))
+
+
+def add_block_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--size", choices=SIZES, help="default: gpt3 on GPUs, else tiny")
+    add("--parallel", choices=("tp", "sp"), default="tp", help="sp also cuts the sequence")
+    add("--mesh", type=_mesh_shape, help="tensor parallel ranks, or data x tensor; default: all")
+    add("--batch", type=positive, help="default: one for each data-parallel rank")
+    add("--dtype", choices=DTYPES, default="bfloat16")
+
+
+def chosen_mesh(options: argparse.Namespace, ranks: int) -> fuser.DeviceMesh:
+    shape = options.mesh or (ranks,)
+    return fuser.DeviceMesh(np.arange(math.prod(shape)).reshape(shape))
+
+
+def chosen_inputs(options: argparse.Namespace, mesh: fuser.DeviceMesh) -> tuple[Any, Any]:
+    batch = options.batch or mesh.size // mesh.shape[-1]
+    return abstract_inputs(
+        SIZES[options.size], mesh, options.parallel, batch, DTYPES[options.dtype]
+    )

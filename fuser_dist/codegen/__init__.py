@@ -1,0 +1,1 @@
+"""Turns segments into CUDA source: schedulers over one indexer and one printer."""

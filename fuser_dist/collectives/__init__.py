@@ -1,0 +1,1 @@
+"""The communicator, and the transports that move tensors between ranks."""

@@ -1,0 +1,1 @@
+"""What users call: arrays, `jit` and `grad`."""

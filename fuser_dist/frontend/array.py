@@ -1,0 +1,135 @@
+"""`ShardedArray`: a global array of which each rank holds its part."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from fuser_dist.collectives.communicator import Intent
+from fuser_dist.errors import FuserError, ShapeError, TraceError
+from fuser_dist.frontend.array_type import ArrayType
+from fuser_dist.frontend.session import Session
+from fuser_dist.ir.dtypes import DType
+from fuser_dist.ir.factors import Shape
+from fuser_dist.mesh.cuts import positions
+from fuser_dist.mesh.device_mesh import DeviceMesh
+from fuser_dist.mesh.sharding import Sharding
+from fuser_dist.mesh.spec import Spec
+from fuser_dist.runtime.backend import Block
+
+
+class Storage:
+    """Memory of one rank, which the arrays in it lose together when one is donated."""
+
+    __slots__ = ("base", "donated_at", "owner", "session", "writable")
+
+    def __init__(self, session: Session, owner: Any, base: int, writable: bool = True) -> None:
+        self.session, self.owner, self.base, self.writable = session, owner, base, writable
+        self.donated_at = ""
+
+    def donated_error(self, what: str) -> FuserError:
+        return TraceError(f"{what} was donated at {self.donated_at}: use the result of that call")
+
+
+class ShardedArray:
+    __slots__ = ("__weakref__", "storage", "type")
+
+    def __init__(self, type: ArrayType, storage: Storage) -> None:
+        self.type, self.storage = type, storage
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.sharding.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self.type.sharding.mesh or DeviceMesh(range(self.storage.session.world.size))
+
+    @property
+    def spec(self) -> Spec:
+        return self.type.spec
+
+    @property
+    def block(self) -> Block:
+        storage = self.storage
+        if storage.donated_at:
+            raise storage.donated_error("this array")
+        layout = self.type.layout_on(storage.session.world.rank)
+        return Block(storage.owner, storage.base, layout, self.dtype, storage.writable)
+
+    @property
+    def local(self) -> Any:
+        """This rank's part as a NumPy or CuPy array, not a copy. None outside the mesh."""
+        session, block = self.storage.session, self.block
+        return session.backend.view(block) if self.type.sharding.holds(session.world.rank) else None
+
+    @property
+    def local_slices(self) -> list[tuple[slice, ...]]:
+        """The global position of each owned block. `local` holds them packed, in this order."""
+        return owned_slices(self.type.sharding, self.storage.session.world.rank)
+
+    def gather(self) -> np.ndarray:
+        """The whole array. Every rank must call it, unless each has the whole already."""
+        session, sharding = self.storage.session, self.type.sharding
+        world, mesh, mine = session.world, sharding.mesh, session.backend.download(self.block)
+        if mesh is None or (mesh.size == world.size and not any(sharding.cuts)):
+            return mine
+        world.agree(Intent({"the call": "gather", "the array": str(self.type)}))()
+
+        def senders(rank: int) -> tuple[int, ...]:
+            """One holder of each shard; inside the mesh, those of the rank's own replica."""
+            return mesh.group(rank if rank in mesh else mesh.last_rank, sharding.cut_axes)
+
+        def as_bytes(array: np.ndarray) -> np.ndarray:
+            return array.reshape(-1).view(np.uint8)
+
+        me = world.rank
+        parts = {peer: np.empty(sharding.local_shape(peer), self.dtype) for peer in senders(me)}
+        receivers = [peer for peer in range(world.size) if peer != me and me in senders(peer)]
+        world.network.exchange(
+            [(peer, as_bytes(mine)) for peer in receivers],
+            [(peer, as_bytes(part)) for peer, part in parts.items() if peer != me],
+        )()
+        whole = np.empty(self.shape, self.dtype)
+        for peer, part in parts.items():
+            whole[owned_index(sharding, peer)] = mine if peer == me else part
+        return whole
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"item needs one element, but the array has the shape {self.shape}")
+        return self.gather().item()
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        raise TraceError("a ShardedArray is not a NumPy array: use .gather() or .local")
+
+    def __repr__(self) -> str:
+        return f"ShardedArray({self.type})"
+
+
+def owned_slices(sharding: Sharding, rank: int) -> list[tuple[slice, ...]]:
+    if not sharding.holds(rank):
+        return []
+    stretches = [sharding.blocks(axis, rank).tolist() for axis in range(len(sharding.shape))]
+    return list(itertools.product(*([slice(*ends) for ends in own] for own in stretches)))
+
+
+def owned_index(sharding: Sharding, rank: int) -> Any:
+    """The NumPy index of a rank's part of the global array."""
+    blocks = [sharding.blocks(axis, rank) for axis in range(len(sharding.shape))]
+    if all(len(own) == 1 for own in blocks):
+        return (*(slice(*own[0].tolist()) for own in blocks), ...)
+    return np.ix_(*map(positions, blocks))

@@ -1,0 +1,142 @@
+"""`Compiled`: a traced program, loaded on one rank for one signature."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fuser_dist.codegen.target import Target
+from fuser_dist.collectives.communicator import Intent, digest
+from fuser_dist.errors import TraceError, user_line
+from fuser_dist.frontend import trees
+from fuser_dist.frontend.array import ShardedArray, Storage
+from fuser_dist.frontend.array_type import ArraySpec, ArrayType, array_type
+from fuser_dist.frontend.session import Session
+from fuser_dist.frontend.sharing import replicated
+from fuser_dist.frontend.tracing import Traced
+from fuser_dist.lowering.pipeline import plan_rank
+from fuser_dist.lowering.plan import Plan
+from fuser_dist.mesh.spec import spell
+
+
+def plan_of(traced: Traced, rank: int, target: Target, alone: bool = False) -> Plan:
+    layouts = [own.layout_on(rank) for own in traced.types]
+    return plan_rank(traced.program, rank, layouts, target, alone)
+
+
+class Compiled:
+    def __init__(self, session: Session, traced: Traced, facts: Mapping[str, str]) -> None:
+        """`facts` name the call, for the message if ranks disagree."""
+        self.session, self.traced = session, traced
+        fusion, world = traced.program.fusion, session.world
+        tensors = [*fusion.inputs, *(t for node in fusion.nodes for t in node.outputs)]
+        meshes = list(dict.fromkeys(tensor.placed.mesh for tensor in tensors))
+        for mesh in meshes:
+            session.check_mesh(mesh, "a tensor of this function")
+        self.captured = [self._captured(value) for value in traced.captured]
+        self.plan = plan_of(traced, world.rank, session.backend.target, world.alone)
+
+        facts = dict(facts)
+        if world.size > 1:
+            pairs = zip(traced.names, traced.types, strict=True)
+            facts |= {f"the argument {name}": str(own) for name, own in pairs}
+            facts["the meshes"] = ", ".join(str(mesh) for mesh in meshes if mesh)
+            facts["what the function computes"] = f"the program {digest(str(fusion)):014x}"
+        numbers = [i for i, own in enumerate(traced.types) if own.weak]
+        self.executable = session.backend.load(self.plan, Intent(facts), numbers)
+        self.result_types = [self._result_type(i) for i in range(len(fusion.outputs))]
+        self.results = [
+            (own, place.buffer.slot - len(fusion.inputs))
+            for own, place in zip(self.result_types, self.plan.results, strict=True)
+        ]
+
+    def _captured(self, value: Any) -> ShardedArray:
+        if isinstance(value, ArraySpec):
+            raise TraceError(f"the function closes over {value}, which has no data")
+        if isinstance(value, np.ndarray):
+            return replicated(self.session, self.session.backend.upload(value))
+        array: ShardedArray = value
+        return array
+
+    def _result_type(self, i: int) -> ArrayType:
+        traced, place = self.traced, self.plan.results[i]
+        sharding = traced.program.fusion.outputs[i].placed
+        if i in traced.program.donations:
+            given = traced.types[traced.program.donations[i]]
+            if given.sharding.mesh is not None:
+                return array_type(given.sharding, given.dtype, given.spec, place.layout)
+        mesh, spec = traced.spellings[i] if i < len(traced.spellings) else (None, None)
+        if mesh is not None and mesh == sharding.mesh:
+            sharding = sharding._replace(mesh=mesh)  # with the user's names
+        return array_type(sharding, place.dtype, spec or spell(sharding), place.layout)
+
+    def run(self, values: list[Any]) -> list[ShardedArray]:
+        """The outputs, for the arguments' arrays and numbers."""
+        session, bases, numbers = self.session, [], []
+        values = values + self.captured
+        if self.traced.donated:
+            self._prepare_donation(values)
+        for value in values:
+            if type(value) is not ShardedArray:
+                numbers.append(value)
+                bases.append(0)
+                continue
+            storage = value.storage
+            if storage.donated_at or storage.session is not session:
+                self._check_storage(storage, self.traced.names[len(bases)])
+            bases.append(storage.base)
+        made = [Storage(session, *memory) for memory in self.executable(bases, numbers)]
+        if self.traced.donated:
+            made += self._donate(values)
+        return [ShardedArray(own, made[slot]) for own, slot in self.results]
+
+    def __call__(self, values: list[Any]) -> Any:
+        return build_results(self.traced.structure, self.run(values))
+
+    def _check_storage(self, storage: Storage, name: str) -> None:
+        if storage.donated_at:
+            raise storage.donated_error(f"the argument {name}")
+        ours, theirs = (
+            f"rank {s.world.rank} of {s.world.size} on {s.backend.target.backend}"
+            for s in (self.session, storage.session)
+        )
+        if ours != theirs:
+            raise TraceError(f"the argument {name} was made by {theirs}, but this is {ours}")
+
+    def _prepare_donation(self, values: Sequence[Any]) -> None:
+        """Nothing else may read the memory that a result is about to overwrite."""
+        names, donated = self.traced.names, set(self.traced.donated)
+        spans = []
+        for i, (value, place) in enumerate(zip(values, self.plan.inputs, strict=True)):
+            if type(value) is ShardedArray:
+                if i in donated and not value.storage.writable:
+                    raise TraceError(f"the argument {names[i]} is donated, but it is read-only")
+                low, high = (
+                    value.storage.base + n * place.dtype.itemsize for n in place.layout.span
+                )
+                spans += [(low, high, i)] if low < high else []
+        reach, last = 0, -1
+        for low, high, i in sorted(spans):
+            if low < reach and (i in donated or last in donated):
+                raise TraceError(
+                    f"the arguments {names[last]} and {names[i]} share memory, "
+                    "so neither can be donated"
+                )
+            reach, last = max((reach, last), (high, i))
+
+    def _donate(self, values: Sequence[Any]) -> list[Any]:
+        """New storage for each donated input. Negative slots, those of inputs, index the list."""
+        line, fresh = user_line(), list[Any]([None] * len(values))
+        for i in self.traced.donated:
+            old = values[i].storage
+            fresh[i] = Storage(self.session, old.owner, old.base)
+            old.donated_at, old.owner = line, None
+        return fresh
+
+
+def build_results(structure: Any, outputs: Sequence[Any]) -> Any:
+    if type(structure) is int:
+        return outputs[structure]
+    return trees.unflatten(
+        structure, lambda leaf: outputs[leaf] if type(leaf) is int else leaf.value
+    )

@@ -1,0 +1,147 @@
+"""`grad`, `value_and_grad`, `vjp` and `checkpoint` on traced values."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fuser_dist.errors import ShapeError, TraceError
+from fuser_dist.frontend import trees
+from fuser_dist.frontend.jit import Jitted
+from fuser_dist.frontend.signature import is_static
+from fuser_dist.ir.dtypes import FLOATS
+from fuser_dist.ir.fusion import active_builder
+from fuser_dist.ops.arguments import as_ints
+from fuser_dist.ops.autodiff import CheckpointEnd, pull_back
+from fuser_dist.ops.creation import constant
+from fuser_dist.ops.pointwise import Marker, marked
+from fuser_dist.ops.tensor_view import TensorView, as_view
+from fuser_dist.ops.trace import current_trace
+
+
+def _renamed(leaf: Any, marker: Any) -> Any:
+    """A tensor under a new name, so that its other uses are told apart from this one."""
+    if is_static(leaf):
+        return leaf
+    view = as_view(leaf)
+    result = marked(view, marker)
+    result.mesh, result.given_spec = view.mesh, view.given_spec
+    return result
+
+
+def split_aux(result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TraceError(f"with has_aux the function must return (result, aux), got {result!r}")
+    return result[0], result[1]
+
+
+def traced_vjp(f: Callable[..., Any], args: Sequence[Any], has_aux: bool) -> tuple[Any, Any, Any]:
+    """The result, the pullback and the auxiliary result. Whole numbers pass to `f` as they are."""
+    trace = current_trace()
+    primals = trees.tree_map(lambda x: x if type(x) is int else _renamed(x, Marker()), tuple(args))
+    first = len(trace.nodes)
+    result = f(*primals)
+    result, aux = split_aux(result) if has_aux else (result, None)
+    result = trees.tree_map(lambda x: x if is_static(x) else as_view(x), result)
+    nodes = trace.nodes[first:]
+
+    def pullback(cotangent: Any) -> Any:
+        seeds = [(out, as_view(given)) for out, given in paired(result, cotangent)]
+        inputs = [leaf for leaf in trees.leaves(primals) if isinstance(leaf, TensorView)]
+        grads = dict(zip(map(id, inputs), pull_back(nodes, inputs, seeds), strict=True))
+        return trees.tree_map(lambda leaf: grads.get(id(leaf)), primals)
+
+    return result, pullback, aux
+
+
+def paired(result: Any, cotangent: Any) -> list[tuple[Any, Any]]:
+    """Each floating result with its cotangent."""
+    outputs, given = (dict(trees.named_leaves(tree, "cotangent")) for tree in (result, cotangent))
+    if outputs.keys() != given.keys():
+        raise TraceError(f"the pullback takes {list(outputs)}, like the result, got {list(given)}")
+    pairs = []
+    for name, out in outputs.items():
+        if not is_static(out) and out.dtype in FLOATS:
+            shape = None if given[name] is None else tuple(getattr(given[name], "shape", ()))
+            if shape != out.shape:
+                raise ShapeError(f"{name} has the shape {shape}, but its result has {out.shape}")
+            pairs.append((out, given[name]))
+    return pairs
+
+
+def _outside_too(f: Callable[..., Any], body: Callable[..., Any]) -> Any:
+    """`body`, which needs a trace, as a function that also works without one.
+
+    Only if `f` is jitted is the plan kept: any other function may read what has changed since.
+    """
+    functools.update_wrapper(body, f, updated=())
+    if isinstance(f, Jitted):
+        return Jitted(body, f.parameters.static, overlap=f.overlap)
+
+    @functools.wraps(body)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return body(*args, **kwargs) if active_builder() else Jitted(body)(*args, **kwargs)
+
+    call.plan = Jitted(body).plan  # type: ignore[attr-defined]
+    return call
+
+
+def _gradient(f: Callable[..., Any], argnums: Any, has_aux: bool, keep_value: bool) -> Any:
+    positions = as_ints(argnums, "argnums")
+
+    def body(*args: Any, **kwargs: Any) -> Any:
+        if not all(-len(args) <= i < len(args) for i in positions):
+            raise TraceError(
+                f"argnums is {argnums}, but there are {len(args)} positional arguments"
+            )
+        for i in positions:
+            if (
+                not isinstance(args[i], tuple | list | dict)
+                and as_view(args[i]).dtype not in FLOATS
+            ):
+                raise ShapeError(f"grad: argument {i} is {as_view(args[i]).dtype}, not floating")
+
+        def of_chosen(*chosen: Any) -> Any:
+            given = {i % len(args): value for i, value in zip(positions, chosen, strict=True)}
+            return f(*(given.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+
+        value, pullback, aux = traced_vjp(of_chosen, [args[i] for i in positions], has_aux)
+        if not isinstance(value, TensorView) or value.shape or value.dtype not in FLOATS:
+            raise ShapeError(f"grad: the function must return one floating scalar, got {value!r}")
+        grads = pullback(constant(1, value.dtype))
+        grads = grads if isinstance(argnums, tuple | list | range) else grads[0]
+        if keep_value:
+            return (value, aux) if has_aux else value, grads
+        return (grads, aux) if has_aux else grads
+
+    return _outside_too(f, body)
+
+
+def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Any:
+    """The gradient of a scalar function. It has its argument's structure, specs and dtypes."""
+    return _gradient(f, argnums, has_aux, keep_value=False)
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Any:
+    """As `grad`, but gives (value, gradient)."""
+    return _gradient(f, argnums, has_aux, keep_value=True)
+
+
+def checkpoint(f: Callable[..., Any]) -> Any:
+    """Backward recomputes `f` from its inputs, with the same random numbers."""
+
+    def body(*args: Any, **kwargs: Any) -> Any:
+        trace = current_trace()
+        outer = trace.site.region
+        trace.site = trace.site._replace(region=next(trace.regions))
+        try:
+            result = f(*args, **kwargs)
+        finally:
+            trace.site = trace.site._replace(region=outer)
+        end = CheckpointEnd()
+        return trees.tree_map(
+            lambda x: _renamed(x, end) if isinstance(x, TensorView) else x, result
+        )
+
+    return _outside_too(f, body)

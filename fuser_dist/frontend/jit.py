@@ -1,0 +1,127 @@
+"""`jit`: trace once for each signature, then replay."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+from fuser_dist.codegen.target import Target
+from fuser_dist.collectives.communicator import world
+from fuser_dist.errors import ShardingError, TraceError
+from fuser_dist.frontend.compiled import Compiled, plan_of
+from fuser_dist.frontend.session import current_session
+from fuser_dist.frontend.signature import Arguments, Parameters, Static, is_static
+from fuser_dist.frontend.tracing import trace, with_specs
+from fuser_dist.ir.fusion import active_builder
+from fuser_dist.lowering.plan import Plan
+from fuser_dist.ops.arguments import as_int
+from fuser_dist.runtime.backend import backend_name
+
+MOST_SIGNATURES = 256  # that one function keeps compiled
+
+T = TypeVar("T")
+
+
+class Jitted:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static_argnames: str | Sequence[str] = (),
+        donate_argnames: str | Sequence[str] = (),
+        out_specs: Any = None,
+        overlap: bool = True,
+    ) -> None:
+        if not callable(function):
+            raise TraceError(f"jit takes a function, got {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.out_specs, self.overlap = function, out_specs, overlap
+        self.parameters = Parameters(function, static_argnames, donate_argnames)
+
+    def inline(self, *args: Any, **kwargs: Any) -> Any:
+        """The function's body, on traced values."""
+        result = self.function(*args, **kwargs)
+        return result if self.out_specs is None else with_specs(result, self.out_specs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active_builder() is not None:
+            return self.inline(*args, **kwargs)
+        arguments = Arguments(self.parameters, args, kwargs, current_session())
+        return self.cached(arguments.key, arguments, self._compile)(arguments.values)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, Static(instance))
+
+    def _compile(self, arguments: Arguments) -> Compiled:
+        assert arguments.session is not None
+        traced = trace(self.inline, arguments, self.overlap)
+        return Compiled(arguments.session, traced, self.facts(arguments))
+
+    def cached(self, key: Any, arguments: Arguments, make: Callable[[Arguments], T]) -> T:
+        assert arguments.session is not None
+        known = arguments.session.compiled.get(self)
+        if known is None:
+            known = arguments.session.compiled[self] = {}
+        try:
+            found: T | None = known.get(key)
+        except TypeError:
+            arguments.check_hashable()
+            raise
+        if found is None:
+            found = known[key] = make(arguments)
+            if len(known) > MOST_SIGNATURES:
+                del known[next(iter(known))]
+        return found
+
+    def facts(self, arguments: Arguments) -> dict[str, str]:
+        """The function's name and its plain static arguments, which all ranks can spell alike."""
+        facts = {"the call": getattr(self, "__name__", type(self.function).__name__)}
+        for name, leaf in arguments.named():
+            value = leaf.value if isinstance(leaf, Static) else leaf
+            if is_static(value) or (
+                isinstance(leaf, Static) and isinstance(value, int | float | tuple)
+            ):
+                facts[f"the argument {name}"] = re.sub(" at 0x[0-9a-f]+", "", repr(value))
+        return facts
+
+    def plan(
+        self, /, *args: Any, rank: int | None = None, backend: str | None = None, **kwargs: Any
+    ) -> Plan:
+        """The plan of `rank`, by default this one. It needs no GPU and no other rank."""
+        traced = trace(self.inline, Arguments(self.parameters, args, kwargs, None), self.overlap)
+        return plan_of(traced, *planned_for(rank, backend))
+
+
+def planned_for(rank: int | None, backend: str | None) -> tuple[int, Target]:
+    rank = world().rank if rank is None else as_int(rank, "rank")
+    if rank < 0:
+        raise ShardingError(f"rank must be 0 or more, got {rank}")
+    if backend is None:
+        return rank, Target(backend_name(os.environ.get("FUSER_DIST_BACKEND")))
+    return rank, Target(backend_name(backend, "backend"))
+
+
+@overload
+def jit(
+    f: Callable[..., Any],
+    static_argnames: str | Sequence[str] = (),
+    donate_argnames: str | Sequence[str] = (),
+    out_specs: Any = None,
+    overlap: bool = True,
+) -> Jitted: ...
+
+
+@overload
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+
+
+def jit(  # type: ignore[misc]
+    f: Callable[..., Any] | None = None,
+    static_argnames: str | Sequence[str] = (),
+    donate_argnames: str | Sequence[str] = (),
+    out_specs: Any = None,
+    overlap: bool = True,
+) -> Any:
+    """Compiles `f` once for each input signature. Without `f`, gives a decorator."""
+    options = (static_argnames, donate_argnames, out_specs, overlap)
+    return (lambda f: Jitted(f, *options)) if f is None else Jitted(f, *options)

@@ -1,0 +1,33 @@
+"""`Session`: one rank's backend and its compiled functions."""
+
+import os
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from fuser_dist.collectives.communicator import Communicator, world
+from fuser_dist.errors import ShardingError
+from fuser_dist.mesh.device_mesh import DeviceMesh
+from fuser_dist.runtime.backend import backend_name, open_backend
+
+
+class Session:
+    def __init__(self, world: Communicator, name: str) -> None:
+        self.world = world
+        self.backend = open_backend(name, world)
+        self.compiled: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+
+    def check_mesh(self, mesh: DeviceMesh | None, what: str) -> None:
+        if mesh is not None and mesh.last_rank >= self.world.size:
+            raise ShardingError(
+                f"{what} lies on {mesh}, which needs {mesh.last_rank + 1} ranks, "
+                f"but the job has {self.world.size}"
+            )
+
+
+def current_session() -> Session:
+    communicator, given = world(), os.environ.get("FUSER_DIST_BACKEND", "")
+    sessions: dict[str, Session] = communicator.sessions
+    if given not in sessions:
+        name = backend_name(given)
+        sessions[given] = sessions[name] = sessions.get(name) or Session(communicator, name)
+    return sessions[given]

@@ -1,0 +1,45 @@
+"""Times a function on all ranks."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fuser_dist.errors import FuserError
+from fuser_dist.frontend.session import current_session
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The milliseconds of each run, for each rank."""
+
+    ms_by_rank: list[list[float]]
+
+    @property
+    def min_ms_by_rank(self) -> list[float]:
+        return [min(times) for times in self.ms_by_rank]
+
+    @property
+    def median_ms_by_rank(self) -> list[float]:
+        return [statistics.median(times) for times in self.ms_by_rank]
+
+    @property
+    def max_of_min_ms(self) -> float:
+        return max(self.min_ms_by_rank)
+
+
+def benchmark(run: Callable[[], Any], runs: int = 20, warmup: int = 3) -> Timing:
+    """Times `run()`, with a barrier before each run. Every rank calls it and gets all times.
+
+    On a GPU it uses events, flushes the L2 cache first, and leaves the launch time out.
+    """
+    if runs < 1:
+        raise FuserError(f"runs must be 1 or more, got {runs}")
+    session = current_session()
+    times = [session.backend.measure(run, session.world.barrier) for _ in range(warmup + runs)]
+    return Timing(session.world.allgather(times[warmup:]))
+
+
+def synchronize() -> None:
+    """Waits until this rank's device has done all its work."""
+    current_session().backend.synchronize()

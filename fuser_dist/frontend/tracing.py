@@ -1,0 +1,152 @@
+"""Runs a user's function on `TensorView`s, and lowers what it did to a `Program`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fuser_dist import ops
+from fuser_dist.errors import ShardingError, TraceError
+from fuser_dist.frontend import trees
+from fuser_dist.frontend.array import ShardedArray
+from fuser_dist.frontend.array_type import ArraySpec, ArrayType
+from fuser_dist.frontend.matching import match_donations
+from fuser_dist.frontend.signature import Arguments, Described, Static, is_static
+from fuser_dist.ir.dtypes import FLOAT32, FLOATS
+from fuser_dist.ir.fusion import Fusion
+from fuser_dist.ir.nodes import Tensor
+from fuser_dist.lowering.finalize import Schedule
+from fuser_dist.lowering.pipeline import Program, lower
+from fuser_dist.mesh.device_mesh import DeviceMesh
+from fuser_dist.mesh.spec import Spec
+from fuser_dist.ops.hand_schedule import with_hand_schedules
+from fuser_dist.ops.placement import follow
+from fuser_dist.ops.tensor_view import TensorView, as_view
+from fuser_dist.ops.trace import Trace
+from fuser_dist.runtime.foreign import is_array, on_host
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A program, and how a call's values go in and come out.
+
+    Its inputs are the arguments' values, then the `captured` arrays.
+    """
+
+    program: Program
+    types: Sequence[ArrayType]
+    names: Sequence[str]
+    captured: Sequence[Any]
+    donated: Sequence[int]
+    structure: Any  # of the results: a `Static`, or the number of an output, for each leaf
+    spellings: Sequence[tuple[DeviceMesh | None, Spec | None]]  # that the user gave the outputs
+
+
+class Tracer(Trace):
+    def __init__(self) -> None:
+        super().__init__(self._capture)
+        self.inputs: list[TensorView] = []
+        self.types: list[ArrayType] = []
+        self.names: list[str] = []
+        self.captured: list[Any] = []
+        self._seen: dict[int, tuple[Any, TensorView]] = {}
+
+    def input(self, own: ArrayType, name: str) -> TensorView:
+        sharding = own.sharding
+        view = TensorView(
+            Tensor(sharding.shape, own.dtype, sharding), sharding.mesh, own.spec, own.weak
+        )
+        if sharding.mesh is not None and sharding.mesh not in self.meshes:
+            self.meshes.append(sharding.mesh)
+        self.inputs.append(view)
+        self.types.append(own)
+        self.names.append(name)
+        return view
+
+    def _capture(self, value: Any) -> TensorView:
+        """An array that the function closes over. Plain data is fixed as it is now."""
+        if isinstance(value, ShardedArray | ArraySpec) and id(value) in self._seen:
+            return self._seen[id(value)][1]
+        if not isinstance(value, ShardedArray | ArraySpec):
+            if not is_array(value) and not isinstance(value, list | tuple):
+                raise TraceError(f"an op takes tensors and numbers, got {value!r}")
+            value = np.array(on_host(value, "a constant"), order="C")
+        own = Described(value).type if isinstance(value, np.ndarray) else value.type
+        view = self.input(own, f"captured array {len(self.captured)}")
+        self.captured.append(value)
+        self._seen[id(value)] = value, view
+        return view
+
+    def arguments(self, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
+        """The call's arguments, with views for arrays and numbers."""
+        names = (name for name, _ in arguments.named())
+
+        def leaf(entry: ArrayType | Static) -> Any:
+            name = next(names)
+            return entry.value if isinstance(entry, Static) else self.input(entry, name)
+
+        args = [trees.unflatten(arg, leaf) for arg in arguments.key[0]]
+        return args, trees.unflatten(arguments.key[1], leaf) if arguments.key[1] else {}
+
+    def lowered(self, outputs: Sequence[TensorView], extra: Sequence[Tensor] = ()) -> Fusion:
+        """`extra` inputs come last."""
+        inputs = [*(view.tensor for view in self.inputs), *extra]
+        return lower(with_hand_schedules(self, self.finish(inputs, [v.tensor for v in outputs])))
+
+    def schedules(self, outputs: Sequence[TensorView]) -> tuple[Schedule, ...]:
+        return tuple(Schedule(view.reduced, self.domains.get(view.tensor)) for view in outputs)
+
+    def spellings(
+        self, outputs: Sequence[TensorView]
+    ) -> list[tuple[DeviceMesh | None, Spec | None]]:
+        scheduled = self.domains.keys()
+        return [(v.mesh, None if v.tensor in scheduled else v.given_spec) for v in outputs]
+
+
+def result_views(result: Any) -> tuple[Any, list[TensorView]]:
+    """The structure of what a traced function returned, and its tensors."""
+    views: list[TensorView] = []
+
+    def leaf(value: Any) -> Static | int:
+        if is_static(value):
+            return Static(value)
+        view = as_view(value)
+        views.append(ops.astype(view, FLOAT32) if view.weak and view.dtype in FLOATS else view)
+        return len(views) - 1
+
+    return trees.flatten(result, leaf), views
+
+
+def with_specs(result: Any, specs: Any, name: str = "out_specs") -> Any:
+    """`specs` has the structure of `result`. What a dict of specs leaves out stays inferred."""
+    if not isinstance(result, tuple | list | dict):
+        return result if is_static(result) else ops.reshard(result, specs)
+    if specs is None:
+        return trees.tree_map(lambda leaf: with_specs(leaf, None), result)
+    if isinstance(result, dict) and isinstance(specs, dict) and specs.keys() <= result.keys():
+        return result | {k: with_specs(result[k], s, f"{name}[{k!r}]") for k, s in specs.items()}
+    if isinstance(result, dict) or not isinstance(specs, tuple | list) or len(specs) != len(result):
+        raise ShardingError(f"{name} is {specs!r}, which does not match the results {result!r}")
+    parts = [with_specs(result[i], spec, f"{name}[{i}]") for i, spec in enumerate(specs)]
+    return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
+
+
+def trace(function: Callable[..., Any], arguments: Arguments, overlap: bool) -> Traced:
+    with Tracer() as tracer:
+        args, kwargs = tracer.arguments(arguments)
+        given = enumerate(zip(tracer.names, tracer.inputs, strict=True))
+        wanted = arguments.parameters.donated
+        donated = [i for i, (name, v) in given if name.partition("[")[0] in wanted and not v.weak]
+        structure, outputs = result_views(function(*args, **kwargs))
+        schedules = tracer.schedules(outputs)
+        donations = match_donations(
+            [view.tensor for view in outputs], {i: tracer.inputs[i].tensor for i in donated}
+        )
+        for output, i in donations.items():
+            outputs[output] = follow(outputs[output], tracer.inputs[i])
+    program = Program(tracer.lowered(outputs), schedules, donations, overlap)
+    spellings = tracer.spellings(outputs)
+    return Traced(
+        program, tracer.types, tracer.names, tracer.captured, donated, structure, spellings
+    )

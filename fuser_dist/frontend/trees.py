@@ -1,0 +1,56 @@
+"""Nested tuples, lists and dicts, as a hashable structure and a flat list of leaves.
+
+A dict keeps its order, but its leaves are listed by key: ranks that built it in different orders
+still number them alike.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+
+class Branch(NamedTuple):
+    kind: type
+    keys: tuple[Any, ...] | None  # of a dict
+    children: tuple[Any, ...]
+
+
+def flatten(tree: Any, leaf: Callable[[Any], Hashable]) -> Hashable:
+    """The structure, with what `leaf` gives in the place of each leaf."""
+    if isinstance(tree, (tuple, list)):
+        return Branch(type(tree), None, tuple([flatten(child, leaf) for child in tree]))
+    if isinstance(tree, dict):
+        children = [flatten(tree[key], leaf) for key in sorted(tree, key=str)]
+        return Branch(dict, tuple(tree), tuple(children))
+    return leaf(tree)
+
+
+def unflatten(structure: Any, leaf: Callable[[Any], Any]) -> Any:
+    if type(structure) is not Branch:
+        return leaf(structure)
+    kind, keys, children = structure
+    values = [unflatten(child, leaf) for child in children]
+    if keys is not None:
+        by_key = dict(zip(sorted(keys, key=str), values, strict=True))
+        return {key: by_key[key] for key in keys}
+    return kind(*values) if hasattr(kind, "_fields") else kind(values)
+
+
+def named_leaves(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each leaf with the expression that reaches it, in the order of `flatten`."""
+    if isinstance(tree, tuple | list | dict):
+        for key in sorted(tree, key=str) if isinstance(tree, dict) else range(len(tree)):
+            yield from named_leaves(tree[key], f"{name}[{key!r}]")
+    else:
+        yield name, tree
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    flatten(tree, found.append)
+    return found
+
+
+def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Applies `function` to the leaves at each place of trees of one structure."""
+    columns = zip(*map(leaves, (tree, *others)), strict=True)
+    return unflatten(flatten(tree, lambda _: None), lambda _: function(*next(columns)))

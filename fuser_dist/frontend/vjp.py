@@ -1,0 +1,171 @@
+"""`vjp`. Outside `jit`, forward and backward are lowered together and run as two plans."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fuser_dist import ops
+from fuser_dist.errors import TraceError
+from fuser_dist.frontend import trees
+from fuser_dist.frontend.array import ShardedArray
+from fuser_dist.frontend.array_type import ArrayType, array_type
+from fuser_dist.frontend.compiled import Compiled, build_results, plan_of
+from fuser_dist.frontend.differentiate import paired, traced_vjp
+from fuser_dist.frontend.jit import Jitted, planned_for
+from fuser_dist.frontend.session import current_session
+from fuser_dist.frontend.signature import Arguments, Static
+from fuser_dist.frontend.tracing import Traced, Tracer, result_views
+from fuser_dist.ir.dtypes import FLOATS, DType
+from fuser_dist.ir.fusion import Fusion, active_builder
+from fuser_dist.ir.nodes import Tensor
+from fuser_dist.lowering.partition import split
+from fuser_dist.lowering.pipeline import Program
+from fuser_dist.lowering.plan import Plan
+from fuser_dist.mesh.sharding import Sharding
+from fuser_dist.mesh.spec import spell
+from fuser_dist.ops.placement import Reshard, follow
+from fuser_dist.ops.tensor_view import TensorView, apply
+
+
+class _Halves:
+    """Both programs. Backward takes what forward saved, then the `used` of all values: the
+    arguments', the captured arrays, and the cotangents."""
+
+    def __init__(self, f: Jitted, arguments: Arguments, has_aux: bool) -> None:
+        with Tracer() as tracer:
+            args, _ = tracer.arguments(arguments)
+            fixed = {i for i, arg in enumerate(arguments.args) if isinstance(arg, Static)}
+
+            def body(*varied: Any) -> Any:
+                return f.inline(*(args[i] if i in fixed else x for i, x in enumerate(varied)))
+
+            varied = [None if i in fixed else arg for i, arg in enumerate(args)]
+            result, pullback, aux = traced_vjp(body, varied, has_aux)
+            structure, outputs = result_views((result, aux))
+            phase = tracer.site.phase + 1
+            tracer.site = tracer.site._replace(phase=phase)
+            seeds: list[Tensor] = []
+
+            def cotangent(out: Any) -> TensorView | None:
+                if not isinstance(out, TensorView) or out.dtype not in FLOATS:
+                    return None
+                seeds.append(Tensor(out.shape, out.dtype))
+                return follow(TensorView(seeds[-1]), out)
+
+            grad_structure, grads = result_views(pullback(trees.tree_map(cotangent, result)))
+        whole = tracer.lowered([*outputs, *grads], seeds)
+        first, second, self.used = split(whole, len(outputs), phase)
+        self.results = len(outputs)
+        self.cotangents = whole.inputs[len(tracer.inputs) :]
+
+        def program(fusion: Fusion, views: Sequence[TensorView]) -> Program:
+            return Program(fusion, tracer.schedules(views), overlap=f.overlap)
+
+        first = replace(first, inputs=first.inputs[: len(tracer.inputs)])
+        inputs = (tracer.types, tracer.names, tracer.captured)
+        self.forward = Traced(
+            program(first, outputs), *inputs, (), structure, tracer.spellings(outputs)
+        )
+        self._backward = Traced(
+            program(second, grads), (), (), (), (), grad_structure, tracer.spellings(grads)
+        )
+
+    def backward(self, plan: Plan, cotangents: Sequence[ArrayType]) -> Traced:
+        """For the layouts in which the forward `plan` leaves what it saves."""
+        saved = zip(plan.program.outputs[self.results :], plan.results[self.results :], strict=True)
+        types = [array_type(t.placed, t.dtype, spell(t.placed), place.layout) for t, place in saved]
+        names = [f"saved result {i}" for i in range(len(types))]
+        all_types = [*self.forward.types, *cotangents]
+        all_names = [*self.forward.names, *(f"cotangent {i}" for i in range(len(cotangents)))]
+        types += [all_types[i] for i in self.used]
+        return replace(self._backward, types=types, names=names + [all_names[i] for i in self.used])
+
+
+class _CompiledHalves:
+    def __init__(self, f: Jitted, arguments: Arguments, has_aux: bool) -> None:
+        assert arguments.session is not None
+        self.halves, self.facts = _Halves(f, arguments, has_aux), f.facts(arguments)
+        self.forward = Compiled(arguments.session, self.halves.forward, self.facts)
+        self._backward: dict[tuple[ArrayType, ...], Compiled] = {}
+
+    def backward(self, cotangents: Sequence[ShardedArray]) -> Compiled:
+        key = tuple([array.type for array in cotangents])
+        if key not in self._backward:
+            facts = self.facts | {"the call": f"the pullback of {self.facts['the call']}"}
+            traced = self.halves.backward(self.forward.plan, key)
+            self._backward[key] = Compiled(self.forward.session, traced, facts)
+        return self._backward[key]
+
+
+def _converted(x: TensorView, sharding: Sharding, dtype: DType) -> TensorView:
+    x = ops.astype(x, dtype)
+    return x if sharding.mesh is None else apply(Reshard(sharding), x)
+
+
+_convert = Jitted(_converted, ("sharding", "dtype"))
+
+
+class Pullback:
+    """Maps a cotangent like the result to a tuple with a gradient for each argument."""
+
+    def __init__(self, compiled: _CompiledHalves, result: Any, saved: list[Any], values: list[Any]):
+        self._compiled, self._saved, self._values = compiled, saved, values
+        self._result = trees.tree_map(
+            lambda x: Tensor(x.shape, x.dtype) if type(x) is ShardedArray else x, result
+        )
+
+    def _cotangents(self, cotangent: Any) -> list[ShardedArray]:
+        if active_builder() is not None:
+            raise TraceError("a pullback made outside jit cannot be called inside it")
+        arrays = []
+        pairs = paired(self._result, cotangent)
+        for wanted, (_, given) in zip(self._compiled.halves.cotangents, pairs, strict=True):
+            sharding = wanted.placed
+            if type(given) is not ShardedArray or given.dtype != wanted.dtype:
+                given = _convert(given, sharding, wanted.dtype)
+            own = given.type.sharding
+            if sharding.mesh is None and own.mesh is not None:
+                given = _convert(given.gather(), sharding, wanted.dtype)
+            elif own != sharding and not own.same_owners(sharding):
+                given = _convert(given, sharding, wanted.dtype)
+            arrays.append(given)
+        return arrays
+
+    def __call__(self, cotangent: Any) -> Any:
+        cotangents = self._cotangents(cotangent)
+        values = self._values + cotangents
+        used = [values[i] for i in self._compiled.halves.used]
+        return self._compiled.backward(cotangents)(self._saved + used)
+
+
+def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(f(*args), pullback)`, then the auxiliary result with `has_aux`.
+
+    Outside `jit`, pass a jitted `f` to have its plans kept from call to call.
+    """
+    if active_builder() is not None:
+        return traced_vjp(f, args, has_aux)[: 2 + has_aux]
+    jitted = f if isinstance(f, Jitted) else Jitted(f)
+    arguments = Arguments(jitted.parameters, args, {}, current_session())
+    compiled = jitted.cached(
+        ("vjp", has_aux, arguments.key), arguments, lambda a: _CompiledHalves(jitted, a, has_aux)
+    )
+    forward, halves = compiled.forward, compiled.halves
+    outputs = forward.run(arguments.values)
+    result, aux = build_results(halves.forward.structure, outputs)
+    values = arguments.values + forward.captured
+    return (result, Pullback(compiled, result, outputs[halves.results :], values), aux)[
+        : 2 + has_aux
+    ]
+
+
+def vjp_plans(
+    f: Callable[..., Any], *args: Any, rank: int | None = None, backend: str | None = None
+) -> tuple[Plan, Plan]:
+    """The plans of `vjp(f, *args)` and of its pullback. As `plan`, it runs nothing."""
+    jitted = f if isinstance(f, Jitted) else Jitted(f)
+    halves = _Halves(jitted, Arguments(jitted.parameters, args, {}, None), False)
+    where = planned_for(rank, backend)
+    forward = plan_of(halves.forward, *where)
+    cotangents = [array_type(t.placed, t.dtype, spell(t.placed), None) for t in halves.cotangents]
+    return forward, plan_of(halves.backward(forward, cotangents), *where)

@@ -1,0 +1,115 @@
+"""`Backend`: the memory and the executor of one rank, and the choice between `cpu` and `cuda`."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from fuser_dist.codegen.target import Target
+from fuser_dist.collectives.communicator import Communicator, Intent
+from fuser_dist.errors import BackendError
+from fuser_dist.ir.dtypes import DType
+from fuser_dist.ir.layout import Layout
+from fuser_dist.lowering.plan import Plan
+
+BACKENDS = ("cpu", "cuda")
+VECTOR_BYTES = 16
+
+
+class Block(NamedTuple):
+    """A local tensor. `layout` counts from `base`, which lies on a 16-byte boundary."""
+
+    owner: Any  # keeps the memory alive
+    base: int
+    layout: Layout
+    dtype: DType
+    writable: bool = True
+
+    @staticmethod
+    def at(
+        owner: Any, address: int, shape: Sequence[int], strides: Sequence[int], dtype: DType
+    ) -> "Block | None":
+        """From an address and strides in bytes. None if they are not whole elements."""
+        shape, size = tuple(shape), dtype.itemsize
+        dense = Layout.dense(shape)
+        if 0 in shape:
+            return Block(owner, 0, dense, dtype)
+        # The stride of an axis of extent 1 means nothing, so it must not tell plans apart.
+        used = [
+            s if n > 1 else d * size for n, s, d in zip(shape, strides, dense.strides, strict=True)
+        ]
+        if any(value % size for value in (address, *used)):
+            return None
+        past = address % VECTOR_BYTES
+        layout = Layout(shape, tuple([stride // size for stride in used]), past // size)
+        return Block(owner, address - past, layout, dtype)
+
+
+class Executable(Protocol):
+    def __call__(self, bases: list[int], numbers: list[Any]) -> list[tuple[Any, int]]:
+        """Runs the plan, and returns the owner and the base of each of its result slots.
+
+        `bases` has one entry for each input. The inputs that are Python numbers come in `numbers`.
+        """
+
+
+class Backend(Protocol):
+    target: Target
+    is_shared: bool  # whether other ranks use the same GPU
+
+    def upload(self, array: np.ndarray) -> Block:
+        """A dense copy."""
+
+    def adopt(self, array: Any) -> Block:
+        """An array of any library, copied only if it lies elsewhere."""
+
+    def view(self, block: Block) -> Any:
+        """A NumPy or CuPy array on the same memory."""
+
+    def download(self, block: Block) -> np.ndarray:
+        """A dense NumPy copy, once all work so far is done."""
+
+    def load(self, plan: Plan, intent: Intent, number_inputs: Sequence[int]) -> Executable:
+        """Compiles a plan. Each run agrees on `intent` before it communicates or returns."""
+
+    def measure(self, run: Callable[[], Any], ready: Callable[[], Any]) -> float:
+        """The milliseconds that one `run` takes, started when `ready` has returned."""
+
+    def synchronize(self) -> None:
+        """Waits for all work so far."""
+
+
+@cache
+def _gpu_is_visible() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return bool(driver.cuInit(0) == 0)
+
+
+def backend_name(given: str | None, what: str = "FUSER_DIST_BACKEND") -> str:
+    if not given:
+        return "cuda" if _gpu_is_visible() else "cpu"
+    if given not in BACKENDS:
+        raise BackendError(f"{what} is {given!r}; the backends are 'cpu' and 'cuda'")
+    return given
+
+
+def open_backend(name: str, world: Communicator) -> Backend:
+    if name == "cpu":
+        from fuser_dist.runtime.cpu import CpuBackend
+
+        return CpuBackend(world)
+    if not _gpu_is_visible():
+        raise BackendError("the backend is 'cuda', but no GPU is visible")
+    try:
+        from fuser_dist.runtime.cuda.backend import CudaBackend
+    except ImportError as error:
+        raise BackendError(
+            f"the backend 'cuda' lacks {error.name}: install the extra cu12 or cu13, "
+            "or set FUSER_DIST_BACKEND=cpu"
+        ) from error
+    return CudaBackend(world)

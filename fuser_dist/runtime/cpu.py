@@ -1,0 +1,153 @@
+"""The `cpu` backend: the plan's steps with NumPy for arithmetic."""
+
+import ctypes
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fuser_dist.codegen.target import Target
+from fuser_dist.collectives.communicator import Communicator, Intent
+from fuser_dist.collectives.host import start_on_host
+from fuser_dist.errors import FuserError
+from fuser_dist.ir.dtypes import HALVES, DType, compute_dtype
+from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.nodes import Tensor
+from fuser_dist.lowering.buffers import Place
+from fuser_dist.lowering.plan import Plan
+from fuser_dist.lowering.steps import Kernel, Start
+from fuser_dist.runtime.backend import Block, Executable
+from fuser_dist.runtime.foreign import on_host
+
+
+def array_at(base: int, layout: Layout, dtype: DType, owner: Any = None) -> np.ndarray:
+    if 0 in layout.shape:
+        return np.empty(layout.shape, dtype)
+    low, size = layout.span[0], dtype.itemsize
+    memory: Any = _Memory.from_address(base + low * size)
+    memory.owner = owner
+    strides = [stride * size for stride in layout.strides]
+    return np.ndarray(layout.shape, dtype, memory, (layout.offset - low) * size, strides)
+
+
+class _Memory(ctypes.Array[ctypes.c_char]):
+    """One type for memory of any length, since ctypes keeps each type that it makes."""
+
+    _type_, _length_ = ctypes.c_char, 1 << 56
+
+
+class CpuBackend:
+    target = Target("cpu")
+    is_shared = False
+
+    def __init__(self, world: Communicator) -> None:
+        self.world = world
+
+    def allocate(self, nbytes: int) -> tuple[Any, int]:
+        memory = np.empty(nbytes, np.uint8)
+        return memory, memory.ctypes.data
+
+    def upload(self, array: np.ndarray) -> Block:
+        return self.adopt(np.array(array, order="C"))
+
+    def adopt(self, array: Any) -> Block:
+        array = on_host(array)
+        block = Block.at(array, array.ctypes.data, array.shape, array.strides, array.dtype)
+        return block._replace(writable=array.flags.writeable) if block else self.upload(array)
+
+    def view(self, block: Block) -> np.ndarray:
+        array = array_at(block.base, block.layout, block.dtype, block.owner)
+        array.flags.writeable = block.writable
+        return array
+
+    def download(self, block: Block) -> np.ndarray:
+        return np.array(self.view(block), order="C")
+
+    def load(self, plan: Plan, intent: Intent, number_inputs: Sequence[int]) -> Executable:
+        return CpuExecutable(self, plan, intent, number_inputs)
+
+    def measure(self, run: Callable[[], Any], ready: Callable[[], Any]) -> float:
+        ready()
+        start = time.perf_counter()
+        run()
+        return (time.perf_counter() - start) * 1e3
+
+    def synchronize(self) -> None:
+        pass
+
+
+class CpuExecutable:
+    def __init__(
+        self, backend: CpuBackend, plan: Plan, intent: Intent, number_inputs: Sequence[int]
+    ) -> None:
+        self.backend, self.plan, self.intent = backend, plan, intent
+        self.number_inputs = number_inputs
+        self.constants = backend.upload(np.frombuffer(plan.memory.constants, np.uint8))
+
+    def __call__(self, bases: list[int], numbers: list[Any]) -> list[tuple[Any, int]]:
+        plan, backend, world = self.plan, self.backend, self.backend.world
+        world.agree(self.intent)()
+        scalars = [
+            backend.upload(np.array(number, plan.inputs[i].dtype))
+            for i, number in zip(self.number_inputs, numbers, strict=True)
+        ]
+        for i, block in zip(self.number_inputs, scalars, strict=True):
+            bases[i] = block.base
+        memory = [backend.allocate(n) for n in (*plan.memory.result_bytes, plan.memory.arena_bytes)]
+        slots = [*bases, *(base for _, base in memory), self.constants.base]
+
+        def view(place: Place) -> np.ndarray:
+            return array_at(
+                slots[place.buffer.slot] + place.buffer.start, place.layout, place.dtype
+            )
+
+        def flat(places: Sequence[Place]) -> list[np.ndarray]:
+            return [view(place).reshape(math.prod(place.layout.shape)) for place in places]
+
+        flying: dict[Start, Callable[[], None]] = {}
+        for step in plan.steps:
+            if isinstance(step, Kernel):
+                self.run_kernel(step, [view(place) for place in step.places])
+            elif not isinstance(step, Start):
+                flying.pop(step.start, lambda: None)()
+            elif not world.alone:
+                buffers = flat(step.reads), flat(step.writes)
+                flying[step] = start_on_host(world.network, step.transfer, *buffers)
+            else:
+                for result in flat(step.writes):
+                    result[:] = np.resize(flat(step.reads)[0], result.size) if step.reads else 0
+        return memory[:-1]
+
+    def run_kernel(self, kernel: Kernel, arrays: Sequence[np.ndarray]) -> None:
+        """As on a GPU, half precision is rounded only where it is stored or an op needs it."""
+        work = kernel.work
+        values = {t: _widened(x, t) for t, x in zip(work.inputs, arrays, strict=False)}
+        stored: dict[Tensor, np.ndarray] = {}
+        with np.errstate(all="ignore"):
+            for node in kernel.nodes:
+                operands = [values[tensor] for tensor in node.inputs]
+                if node.op.exact:
+                    operands = list(map(_rounded, operands, node.inputs))
+                try:
+                    results = node.op.numpy(*operands)
+                except FuserError as error:
+                    error.line = node.site.line
+                    raise
+                results = results if isinstance(results, tuple) else (results,)
+                for tensor, result in zip(node.outputs, results, strict=True):
+                    values[tensor] = _widened(result, tensor)
+                    if tensor in work.outputs:
+                        stored[tensor] = values[tensor].astype(tensor.dtype)
+                        values[tensor] = _widened(stored[tensor], tensor)
+        for tensor, array in zip(work.outputs, arrays[len(work.inputs) :], strict=False):
+            array[...] = stored[tensor]
+
+
+def _widened(array: Any, tensor: Tensor) -> np.ndarray:
+    return np.asarray(array).astype(compute_dtype(tensor.dtype), copy=False)
+
+
+def _rounded(array: np.ndarray, tensor: Tensor) -> np.ndarray:
+    return _widened(array.astype(tensor.dtype), tensor) if tensor.dtype in HALVES else array

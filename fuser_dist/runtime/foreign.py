@@ -1,0 +1,35 @@
+"""Arrays of other libraries, as NumPy arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from fuser_dist.ir.dtypes import BFLOAT16, as_dtype
+
+_HOST_DEVICES = (1, 3)  # DLPack's plain and pinned host memory
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) or hasattr(value, "__dlpack__")
+
+
+def is_on_gpu(array: Any) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in _HOST_DEVICES
+
+
+def detached(array: Any) -> Any:
+    """PyTorch exports no tensor that autograd tracks."""
+    return array.detach() if hasattr(array, "detach") else array
+
+
+def on_host(array: Any, what: str = "the array") -> np.ndarray:
+    """A NumPy array of a supported dtype, on the same memory if that is the host's."""
+    if hasattr(array, "detach"):
+        import torch  # it is loaded, since this is one of its tensors
+
+        tensor = array.detach().cpu()
+        if tensor.dtype == torch.bfloat16:  # NumPy's DLPack lacks it
+            return np.asarray(tensor.view(torch.int16).numpy().view(BFLOAT16))
+        array = tensor.numpy()
+    result = np.asarray(array.get() if is_on_gpu(array) and hasattr(array, "get") else array)
+    return result.astype(as_dtype(result.dtype, f"the dtype of {what}"), copy=False)
