@@ -51,7 +51,7 @@ def _run(fusion: Fusion, passes: Mapping[str, Callable[[Fusion], Fusion]]) -> Fu
     return fusion
 
 
-def lower(fusion: Fusion) -> Fusion:
+def lower(fusion: Fusion, overlap: bool = True) -> Fusion:
     """The global stage. It fixes every collective and never sees the rank."""
     _dumped("trace", fusion)
     return _run(fusion, {"simplify": simplify, "reshard": reshard, "partition": partition})

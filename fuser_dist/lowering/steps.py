@@ -24,6 +24,7 @@ class Kernel:
     writes: tuple[Place, ...]
     launch: Launch | None = None
     scratch: tuple[Place, ...] = ()
+    spare_multiprocessors: int = 0  # that it should leave to a transfer which runs beside it
 
     @property
     def nodes(self) -> tuple[Node, ...]:

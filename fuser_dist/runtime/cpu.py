@@ -3,7 +3,8 @@
 import ctypes
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Tensor
 from fuser_dist.lowering.buffers import Place
 from fuser_dist.lowering.plan import Plan
-from fuser_dist.lowering.steps import Kernel, Start
+from fuser_dist.lowering.steps import Kernel, Start, Step, Wait
 from fuser_dist.runtime.backend import Block, Executable
 from fuser_dist.runtime.foreign import on_host
 
@@ -44,6 +45,7 @@ class CpuBackend:
 
     def __init__(self, world: Communicator) -> None:
         self.world = world
+        self.recording: list[tuple[Step, float, float]] | None = None
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         memory = np.empty(nbytes, np.uint8)
@@ -77,6 +79,26 @@ class CpuBackend:
     def synchronize(self) -> None:
         pass
 
+    @contextmanager
+    def record_steps(self) -> Iterator[list[tuple[Step, float, float]]]:
+        """Yields a list that gets (step, start, end) on exit, in milliseconds since entry.
+
+        A transfer lasts from its `Start` to the end of its `Wait`.
+        """
+        timed: list[tuple[Step, float, float]] = []
+        origin = time.perf_counter()
+        self.recording = raw = []
+        try:
+            yield timed
+        finally:
+            self.recording = None
+        done: dict[Step, float] = {}
+        for step, began, ended in reversed(raw):
+            if isinstance(step, Wait):
+                done[step.start] = ended
+            timed.append((step, (began - origin) * 1e3, (done.pop(step, ended) - origin) * 1e3))
+        timed.reverse()
+
 
 class CpuExecutable:
     def __init__(
@@ -107,9 +129,14 @@ class CpuExecutable:
             return [view(place).reshape(math.prod(place.layout.shape)) for place in places]
 
         flying: dict[Start, Callable[[], None]] = {}
+        failure: FuserError | None = None
         for step in plan.steps:
+            began = time.perf_counter()
             if isinstance(step, Kernel):
-                self.run_kernel(step, [view(place) for place in step.places])
+                try:
+                    self.run_kernel(step, [view(place) for place in step.places])
+                except FuserError as error:
+                    failure = failure or error  # the other ranks still need this one's messages
             elif not isinstance(step, Start):
                 flying.pop(step.start, lambda: None)()
             elif not world.alone:
@@ -118,6 +145,10 @@ class CpuExecutable:
             else:
                 for result in flat(step.writes):
                     result[:] = np.resize(flat(step.reads)[0], result.size) if step.reads else 0
+            if backend.recording is not None:
+                backend.recording.append((step, began, time.perf_counter()))
+        if failure:
+            raise failure
         return memory[:-1]
 
     def run_kernel(self, kernel: Kernel, arrays: Sequence[np.ndarray]) -> None:
