@@ -8,9 +8,9 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _MODELS = _PACKAGE + "models" + os.sep
 
 
-def user_line() -> str:
-    """`file:line` of the innermost caller that is a user of the public API."""
-    frame: FrameType | None = sys._getframe(1)
+def user_line(frame: FrameType | None = None) -> str:
+    """`file:line` of the innermost user of the public API, from `frame` or the caller outwards."""
+    frame = frame or sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
         ours = path.startswith(_PACKAGE) and not path.startswith(_MODELS)

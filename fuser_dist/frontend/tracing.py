@@ -89,10 +89,13 @@ class Tracer(Trace):
         args = [trees.unflatten(arg, leaf) for arg in arguments.key[0]]
         return args, trees.unflatten(arguments.key[1], leaf) if arguments.key[1] else {}
 
-    def lowered(self, outputs: Sequence[TensorView], extra: Sequence[Tensor] = ()) -> Fusion:
+    def lowered(
+        self, outputs: Sequence[TensorView], overlap: bool, extra: Sequence[Tensor] = ()
+    ) -> Fusion:
         """`extra` inputs come last."""
         inputs = [*(view.tensor for view in self.inputs), *extra]
-        return lower(with_hand_schedules(self, self.finish(inputs, [v.tensor for v in outputs])))
+        fusion = self.finish(inputs, [view.tensor for view in outputs])
+        return lower(with_hand_schedules(self, fusion), overlap)
 
     def schedules(self, outputs: Sequence[TensorView]) -> tuple[Schedule, ...]:
         return tuple(Schedule(view.reduced, self.domains.get(view.tensor)) for view in outputs)
@@ -140,12 +143,10 @@ def trace(function: Callable[..., Any], arguments: Arguments, overlap: bool) -> 
         donated = [i for i, (name, v) in given if name.partition("[")[0] in wanted and not v.weak]
         structure, outputs = result_views(function(*args, **kwargs))
         schedules = tracer.schedules(outputs)
-        donations = match_donations(
-            [view.tensor for view in outputs], {i: tracer.inputs[i].tensor for i in donated}
-        )
+        donations = match_donations(outputs, {i: tracer.inputs[i].tensor for i in donated})
         for output, i in donations.items():
             outputs[output] = follow(outputs[output], tracer.inputs[i])
-    program = Program(tracer.lowered(outputs), schedules, donations, overlap)
+    program = Program(tracer.lowered(outputs, overlap), schedules, donations, overlap)
     spellings = tracer.spellings(outputs)
     return Traced(
         program, tracer.types, tracer.names, tracer.captured, donated, structure, spellings

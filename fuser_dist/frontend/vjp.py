@@ -53,7 +53,7 @@ class _Halves:
                 return follow(TensorView(seeds[-1]), out)
 
             grad_structure, grads = result_views(pullback(trees.tree_map(cotangent, result)))
-        whole = tracer.lowered([*outputs, *grads], seeds)
+        whole = tracer.lowered([*outputs, *grads], f.overlap, seeds)
         first, second, self.used = split(whole, len(outputs), phase)
         self.results = len(outputs)
         self.cotangents = whole.inputs[len(tracer.inputs) :]

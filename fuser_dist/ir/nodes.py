@@ -31,11 +31,15 @@ class Kind(Enum):
 
 
 class Site(NamedTuple):
-    """Where a node comes from. Each pullback opens a `phase`, each checkpoint a `region`."""
+    """Where a node comes from. Each pullback opens a `phase`, each checkpoint a `region`.
+
+    A `derived` node is part of a gradient, and so is not the user's own.
+    """
 
     line: str = ""
     phase: int = 0
     region: int = 0
+    derived: bool = False
 
 
 class Tensor:

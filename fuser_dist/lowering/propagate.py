@@ -89,15 +89,17 @@ def _forward(
         if target.mesh is None:
             target = target._replace(mesh=operands[0].mesh)
         return Placement(target.mesh, (), (target,), (target,))
-    mesh = None
-    for sharding in operands:
-        if mesh is not None and sharding.mesh is not None and sharding.mesh != mesh:
-            raise ShardingError(
-                f"{node.op.name}: its operands lie on {mesh} and on {sharding.mesh}; "
-                "move one with ops.reshard(x, spec, mesh)",
-                node.site.line,
-            )
-        mesh = mesh or sharding.mesh
+    mesh, *others = dict.fromkeys([s.mesh for s in operands if s.mesh is not None]) or [None]
+    if others and not node.site.derived:
+        raise ShardingError(
+            f"{node.op.name}: its operands lie on {mesh} and on {others[0]}; "
+            "move one with ops.reshard(x, spec, mesh)",
+            node.site.line,
+        )
+    if others:  # a tensor on no mesh was used on several, and its gradients meet on the first
+        operands = tuple(
+            s if s.mesh == mesh else Sharding.replicated(None, s.shape) for s in operands
+        )
     if before is not None and mesh in (None, before.mesh):
         return _take_cuts(rule, node.op.kind, before.mesh, before.cutting, operands)
     return _take_cuts(rule, node.op.kind, mesh, (), operands)

@@ -16,7 +16,7 @@ from fuser_dist.ops import random, reduction
 from fuser_dist.ops.arguments import broadcast_shapes
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.creation import Iota, constant, iota, zeros
-from fuser_dist.ops.elementwise import exp, log, where
+from fuser_dist.ops.elementwise import exp, log, multiply, where
 from fuser_dist.ops.pointwise import astype, promoted, stop_gradient, widened
 from fuser_dist.ops.shape import broadcast_to, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, apply_all, as_view
@@ -38,7 +38,7 @@ def _by_key_head(x: Any, key: Any) -> Any:
 
 
 def _scores(q: TensorView, k: TensorView, causal: bool, scale: Operand) -> TensorView:
-    scores = _product(f"{_QUERY} {_KEY} {_SCORES}", _by_key_head(q, k), k, wide=True) * scale
+    scores = multiply(_product(f"{_QUERY} {_KEY} {_SCORES}", _by_key_head(q, k), k, True), scale)
     if causal:
         return where(iota(scores.shape, -1) <= iota(scores.shape, -2), scores, -math.inf)
     return scores

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import reduce
 
 from fuser_dist import ops
+from fuser_dist.errors import user_line
 from fuser_dist.ir.dtypes import FLOATS
-from fuser_dist.ir.nodes import Kind, Node, Site, Tensor
+from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ops.placement import follow
 from fuser_dist.ops.pointwise import Identity
 from fuser_dist.ops.slicing import Patch, sum_patches
@@ -40,14 +41,14 @@ def pull_back(
         if output.tensor in varying:
             shares[output.tensor].append(_fit(cotangent, output.tensor))
 
-    trace.site = Site(trace.site.line, trace.site.phase + 1, trace.site.region)
-    outer_line = trace.pinned_line
+    outer = trace.site
+    trace.site = outer._replace(phase=outer.phase + 1, derived=True)
     # A GEMM may work in another sharding than its operand has; the cotangent goes back to that.
     regrouped: set[Tensor] = set()
     for node in reversed(nodes):
         if not any(tensor in shares for tensor in node.outputs):
             continue
-        trace.pinned_line = node.site.line
+        trace.site = trace.site._replace(line=node.site.line)
         cotangents = [_total(shares.pop(tensor, []), tensor) for tensor in node.outputs]
         if cotangents[0] is not None and node.outputs[0] in regrouped:
             cotangents[0] = follow(cotangents[0], TensorView(node.outputs[0]))
@@ -64,7 +65,7 @@ def pull_back(
                     isinstance(s, Patch) for s in shares[tensor]
                 ):
                     shares[tensor] = [ops.add(*shares[tensor])]
-    trace.pinned_line = outer_line
+    trace.site = trace.site._replace(line=outer.line if outer.derived else user_line())
 
     def result(view: TensorView) -> TensorView:
         total = _total(shares.get(view.tensor, []), view.tensor)
@@ -72,7 +73,9 @@ def pull_back(
         grad.given_spec = view.given_spec
         return grad
 
-    return [result(view) if view.dtype in FLOATS else None for view in inputs]
+    totals = [result(view) if view.dtype in FLOATS else None for view in inputs]
+    trace.site = trace.site._replace(derived=outer.derived)
+    return totals
 
 
 def _fit(grad: TensorView, tensor: Tensor) -> TensorView:

@@ -114,14 +114,16 @@ relu = Function(
     "relu",
     lambda x: np.maximum(x, np.zeros((), x.dtype)),
     "{0} < 0 ? 0 : {0}",
-    lambda g, y, x: where(x > 0, g, 0),
+    lambda g, y, x: where(y <= 0, 0, g),
     "any",
 )
 atan2 = _smooth(
     "atan2",
     np.arctan2,
     "atan2({0}, {1})",
-    lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    lambda g, y, a, b: tuple(
+        where((a == 0) & (b == 0), 0, g * x / (a * a + b * b)) for x in (b, -a)
+    ),
 )
 hypot = _smooth(
     "hypot",
@@ -151,13 +153,17 @@ trunc = _to_whole("trunc", np.trunc, "trunc")
 round = _to_whole("round", np.rint, "rint")
 
 
-def _extreme_gradient(g: TensorView, y: TensorView, a: TensorView, b: TensorView) -> Any:
+def _to_larger(g: TensorView, a: TensorView, b: TensorView) -> tuple[TensorView, TensorView]:
     share = where(a == b, 0.5 * g, g)
-    return tuple(where(astype(x, y.dtype) == y, share, 0) for x in (a, b))
+    return where(a < b, 0, share), where(a > b, 0, share)
 
 
-maximum = Function("maximum", np.maximum, "Max::of({0}, {1})", _extreme_gradient, "any")
-minimum = Function("minimum", np.minimum, "Min::of({0}, {1})", _extreme_gradient, "any")
+maximum = Function(
+    "maximum", np.maximum, "Max::of({0}, {1})", lambda g, y, a, b: _to_larger(g, a, b), "any"
+)
+minimum = Function(
+    "minimum", np.minimum, "Min::of({0}, {1})", lambda g, y, a, b: _to_larger(g, b, a), "any"
+)
 
 equal = _test("equal", np.equal, "{0} == {1}")
 not_equal = _test("not_equal", np.not_equal, "{0} != {1}")

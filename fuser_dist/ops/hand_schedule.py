@@ -8,6 +8,7 @@ from fuser_dist.mesh.cuts import Cut, plain_cut, with_runs
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.placement import Reshard
+from fuser_dist.ops.streamed import streamed
 from fuser_dist.ops.trace import Trace
 
 
@@ -23,7 +24,8 @@ def with_hand_schedules(trace: Trace, fusion: Fusion) -> Fusion:
                 targets[tensor] = sharding_of(domains, mesh)
             except ShardingError as error:
                 raise ShardingError(error.message, trace.lines[tensor]) from None
-    if not targets:
+    streams = {t: op for t, domains in trace.domains.items() if (op := streamed(domains))}
+    if not targets and not streams:
         return fusion
 
     new: dict[Tensor, Tensor] = {}
@@ -33,6 +35,8 @@ def with_hand_schedules(trace: Trace, fusion: Fusion) -> Fusion:
             if tensor in targets:
                 builder.site = builder.site._replace(line=trace.lines[tensor])
                 (value,) = builder.emit(Reshard(targets[tensor]), value)
+            if tensor in streams:
+                (value,) = builder.emit(streams[tensor], value)
             new[tensor] = value
 
         for tensor in fusion.inputs:

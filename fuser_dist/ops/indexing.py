@@ -15,7 +15,7 @@ from fuser_dist.ir.nodes import Kind, Node, Op, Reader, Shard, Tensor, Type
 from fuser_dist.mesh.cuts import positions
 from fuser_dist.ops.arguments import as_axis, as_shape, broadcast_shapes, replaced
 from fuser_dist.ops.creation import Iota, iota, table
-from fuser_dist.ops.elementwise import clip, where
+from fuser_dist.ops.elementwise import add, clip, where
 from fuser_dist.ops.pointwise import Broadcasting, astype, broadcast_index
 from fuser_dist.ops.reduction import UFUNCS
 from fuser_dist.ops.shape import broadcast_to, reshape
@@ -254,7 +254,7 @@ def scatter_add(x: Operand, index: Operand, src: Operand, axis: int) -> TensorVi
     x = as_view(x)
     axis = as_axis(axis, x.ndim, "scatter_add")
     index, src = _scatter_operands(x, index, src, axis, "scatter_add")
-    return x + scatter_sum(index, src, axis, x.shape)
+    return add(x, scatter_sum(index, src, axis, x.shape))
 
 
 def _starts(x: TensorView, starts: Any, sizes: Shape, what: str) -> list[Any]:

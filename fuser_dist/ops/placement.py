@@ -45,7 +45,7 @@ def reshard(x: Operand, spec: SpecLike, mesh: DeviceMesh | None = None) -> Tenso
     mesh = mesh if mesh is not None else x.mesh or (meshes[0] if len(meshes) == 1 else None)
     if mesh is None:
         if all(entry is None for entry in normalize_spec(spec, x.shape)):
-            return x
+            return as_view(x)
         raise ShardingError(f"reshard: x lies on no mesh, so the spec {spec} needs mesh=")
     target = parse_spec(mesh, spec, x.shape, "reshard: spec")
     result = TensorView(

@@ -107,7 +107,7 @@ def as_probability(p: Operand, what: str) -> TensorView | float:
 def dropout(x: Operand, p: Operand, seed: Operand) -> TensorView:
     x, p, stream = as_view(x), as_probability(p, "dropout: p"), new_stream()
     if isinstance(p, float) and p == 0:
-        return x
+        return as_view(x)
     return drop(x, p, as_seed(seed, "dropout"), stream, flat_positions(x.shape))
 
 

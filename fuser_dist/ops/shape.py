@@ -181,7 +181,7 @@ def broadcast_to(x: Operand, shape: Any) -> TensorView:
     if x.ndim > len(extents) or any(old not in (1, new) for old, new in pairs):
         raise ShapeError(f"broadcast_to: x of shape {x.shape} does not broadcast to {extents}")
     if extents == x.shape:
-        return x
+        return as_view(x)
     if isinstance(x.tensor.op, Full):
         return apply(Full(extents, x.dtype, x.tensor.op.value))
     return apply(Broadcast(extents), x)

@@ -255,9 +255,10 @@ def pad(x: Operand, widths: Any, value: Operand = 0) -> TensorView:
         raise ShapeError(f"pad: widths {widths} do not fit x of shape {x.shape}") from None
     if pairs.size and (pairs.dtype.kind not in "iu" or pairs.min() < 0):
         raise ShapeError(f"pad: widths must be integers of 0 or more, got {widths}")
+    padded = as_view(x)
     for axis, (before, after) in enumerate(pairs.tolist()):
-        x = pad_axis(x, axis, before, after, value)
-    return x
+        padded = pad_axis(padded, axis, before, after, value)
+    return padded
 
 
 def sum_patches(patches: Sequence[Patch], shape: Shape) -> list[TensorView]:

@@ -218,8 +218,9 @@ def as_view(value: object) -> TensorView:
 
 def apply_all(op: Op, *operands: TensorView) -> list[TensorView]:
     builder = current_builder()
-    if isinstance(builder, Trace):
-        builder.site = Site(builder.pinned_line or user_line(), *builder.site[1:])
+    # A gradient keeps the line of the op that it derives from.
+    if isinstance(builder, Trace) and not builder.site.derived:
+        builder.site = Site(user_line(), *builder.site[1:])
     mesh = next((view.mesh for view in operands if view.mesh is not None), None)
     return [TensorView(t, mesh) for t in builder.emit(op, *[view.tensor for view in operands])]
 

@@ -19,7 +19,6 @@ class Trace(Builder):
         self.streams = itertools.count()
         self.regions = itertools.count(1)
         self.meshes: list[DeviceMesh] = []  # of the arguments
-        self.pinned_line = ""  # gradients carry the line of the op that they derive from
         # What the user scheduled by hand, and the line that did it last.
         self.domains: dict[Tensor, Domains] = {}
         self.device_meshes: dict[Tensor, DeviceMesh] = {}
