@@ -2,7 +2,7 @@
 
 from fuser_dist import ops, testing
 from fuser_dist.collectives.communicator import world
-from fuser_dist.collectives.mpi import end_job_on_exception, launched_size
+from fuser_dist.collectives.membership import join_job
 from fuser_dist.errors import (
     BackendError,
     FuserError,
@@ -60,5 +60,4 @@ __all__ = [
     "world",
 ]
 
-if launched_size() > 1:
-    end_job_on_exception()
+join_job()

@@ -2,22 +2,27 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from fuser_dist.collectives.mpi import MpiNetwork, launched_size
+from fuser_dist.collectives.mpi import MpiNetwork
 from fuser_dist.collectives.network import Network, Solitary
-from fuser_dist.errors import RankError
+from fuser_dist.collectives.watchdog import EXIT
+from fuser_dist.errors import BackendError, RankError, user_line
 from fuser_dist.mesh.device_mesh import DeviceMesh
+
+CALL = "the call"
 
 
 class Intent:
     """What a rank is about to do, as named facts that must be equal on all ranks."""
 
     def __init__(self, facts: Mapping[str, str]) -> None:
-        self.facts = facts
+        self.facts, self.call = facts, facts.get(CALL, "a call")
         self.digest = digest(repr(list(facts.items())))
 
 
@@ -26,8 +31,11 @@ def digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest())
 
 
-_BARRIER = Intent({"the call": "barrier"})
-_ALLGATHER = Intent({"the call": "allgather"})
+_BARRIER, _ALLGATHER, EXITING = (Intent({CALL: call}) for call in ("barrier", "allgather", EXIT))
+
+
+def _agreed() -> bool:
+    return True
 
 
 class Communicator:
@@ -38,16 +46,21 @@ class Communicator:
         # With `alone`, this process stands in for one rank, and collectives are left out.
         self.alone = isinstance(network, Solitary)
         self.sessions: dict[str, Any] = {}  # what higher layers keep for this rank, by backend
+        self.before_exit: list[Callable[[], None]] = []  # finish work that others may depend on
+        self.solo: Communicator | None = None
+        self.watchdog = network.watchdog if isinstance(network, MpiNetwork) else None
 
     def agree(self, intent: Intent, token: int = 0) -> Callable[[], bool]:
         """Starts to compare intents. The result waits, raises if they differ, and says whether
         all ranks also gave the same `token`."""
-        wait = self.network.maximum((intent.digest, -intent.digest, token, -token))
+        if self.alone:
+            return _agreed
+        wait = self.network.maximum((intent.digest, -intent.digest, token, -token), intent.call)
 
         def verdict() -> bool:
             highest, lowest, high_token, low_token = wait()
             if highest != -lowest:
-                raise RankError(_disagreement(self.network.allgather(intent.facts)))
+                raise _disagreement(self.network.allgather((intent.facts, user_line())))
             return high_token == -low_token
 
         return verdict
@@ -60,42 +73,96 @@ class Communicator:
         self.agree(_ALLGATHER)()
         return self.network.allgather(value)
 
+    @contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        """The block waits for `what`, which depends on other ranks: past the timeout the job ends.
+
+        Native code in the block must release the interpreter's lock.
+        """
+        if self.watchdog is None:
+            yield
+            return
+        outer, self.watchdog.wait = (
+            self.watchdog.wait,
+            (what, time.monotonic(), threading.get_ident()),
+        )
+        try:
+            yield
+        finally:
+            self.watchdog.wait = outer
+
+    def watch(self, poll: Callable[[], None]) -> None:
+        """Another thread calls `poll` ten times a second. If it raises, the job ends."""
+        if self.watchdog:
+            self.watchdog.polls.append(poll)
+
+    def abandon_call(self, error: BaseException) -> None:
+        """Notes that `error` broke off a call, in which the other ranks may still need this one."""
+        if self.watchdog and not isinstance(error, RankError):
+            self.watchdog.failed = self.watchdog.calls, "".join(traceback.format_exception(error))
+
     def __repr__(self) -> str:
         return f"<rank {self.rank} of {self.size}>"
 
 
-def _disagreement(facts: list[Mapping[str, str]]) -> str:
+def _disagreement(told: Sequence[tuple[Mapping[str, str], str]]) -> RankError:
+    """From each rank's facts and source line."""
+    facts, lines = zip(*told, strict=True)
+    gone = [rank for rank, own in enumerate(facts) if own == EXITING.facts]
+    if gone:
+        other = min(set(range(len(facts))) - set(gone))
+        return RankError(
+            f"rank {gone[0]} has exited, but rank {other} needs it for {facts[other].get(CALL)}"
+        )
     for name in dict.fromkeys(name for own in facts for name in own):
         values = [own.get(name, "none") for own in facts]
         for rank, value in enumerate(values):
             if value != values[0]:
-                return f"ranks disagree on {name}: rank 0 has {values[0]}, rank {rank} has {value}"
-    return "ranks disagree on the order of their arguments"
+                at = [f" (at {lines[r]})" if lines[0] != lines[rank] else "" for r in (0, rank)]
+                return RankError(
+                    f"ranks disagree on {name}: "
+                    f"rank 0 has {values[0]}{at[0]}, rank {rank} has {value}{at[1]}"
+                )
+    return RankError("ranks disagree on the order of their arguments")
 
 
 _current: ContextVar[Communicator | None] = ContextVar("world", default=None)
-_of_process: list[Communicator] = []
-_joining = threading.Lock()
+_of_process: Communicator | BackendError = Communicator(Solitary())
 
 
 def world() -> Communicator:
     """The communicator of this job. Without a launcher it has one rank."""
-    return _current.get() or (_of_process[0] if _of_process else _join())
+    found = _current.get() or _of_process
+    if isinstance(found, BackendError):
+        raise BackendError(found.message) from found.__cause__
+    return found
 
 
-def _join() -> Communicator:
-    with _joining:
-        if not _of_process:
-            _of_process.append(Communicator(MpiNetwork() if launched_size() > 1 else Solitary()))
-    return _of_process[0]
+def set_world(outcome: Communicator | BackendError) -> None:
+    """Gives this process its communicator, or the reason why it has none."""
+    global _of_process
+    _of_process = outcome
+
+
+def joined(network: Network) -> AbstractContextManager[Communicator]:
+    """Makes `world()` a rank of `network` within the block."""
+    return _as_world(Communicator(network))
+
+
+def by_itself() -> AbstractContextManager[Communicator]:
+    """Within the block this rank is a job of its own, on the same device."""
+    outer = world()
+    if outer.size > 1 and outer.solo is None:
+        outer.solo = Communicator(Solitary())
+        outer.solo.local_rank, outer.solo.local_size = outer.local_rank, outer.local_size
+    return _as_world(outer.solo or outer)
 
 
 @contextmanager
-def joined(network: Network) -> Iterator[Communicator]:
-    """Makes `world()` a rank of `network` within the block."""
-    token = _current.set(Communicator(network))
+def _as_world(communicator: Communicator) -> Iterator[Communicator]:
+    token = _current.set(communicator)
     try:
-        yield world()
+        yield communicator
     finally:
         _current.reset(token)
 

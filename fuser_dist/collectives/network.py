@@ -9,6 +9,7 @@ import numpy as np
 from fuser_dist.errors import BackendError
 
 Message = tuple[int, np.ndarray]  # the other rank, and dense bytes
+_LONGEST_TIMEOUT = 1e9  # what timers take in the place of "inf"
 
 
 class Network(Protocol):
@@ -23,8 +24,8 @@ class Network(Protocol):
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], None]:
         """Messages between two ranks match in order. Exchanges are waited for in order."""
 
-    def maximum(self, values: Sequence[int]) -> Callable[[], list[int]]:
-        """The largest of each int64 value over all ranks."""
+    def maximum(self, values: Sequence[int], call: str) -> Callable[[], Sequence[int]]:
+        """The largest of each int64 value over all ranks. It opens each `call`."""
 
     def allgather(self, value: Any) -> list[Any]:
         """Every rank's small Python object."""
@@ -43,8 +44,8 @@ class Solitary:
             raise BackendError(f"rank {self.rank} runs alone, so it cannot reach the other ranks")
         return lambda: None
 
-    def maximum(self, values: Sequence[int]) -> Callable[[], list[int]]:
-        return lambda: list(values)
+    def maximum(self, values: Sequence[int], call: str) -> Callable[[], Sequence[int]]:
+        return lambda: values
 
     def allgather(self, value: Any) -> list[Any]:
         return [value]
@@ -55,7 +56,7 @@ def timeout_seconds() -> float:
     text = os.environ.get("FUSER_DIST_TIMEOUT") or "600"
     try:
         if float(text) > 0:
-            return float(text)
+            return min(float(text), _LONGEST_TIMEOUT)
     except ValueError:
         pass
     raise BackendError(f"FUSER_DIST_TIMEOUT must be a positive number of seconds, got {text!r}")

@@ -63,7 +63,7 @@ class ThreadNetwork:
             self._mail.put(channel, self.rank, peer, value)
         return lambda: [self._mail.take(channel, peer, self.rank) for peer in range(self.size)]
 
-    def maximum(self, values: Sequence[int]) -> Callable[[], list[int]]:
+    def maximum(self, values: Sequence[int], call: str) -> Callable[[], Sequence[int]]:
         wait = self._share("maximum", values)
         return lambda: [max(column) for column in zip(*wait(), strict=True)]
 

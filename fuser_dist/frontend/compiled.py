@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from fuser_dist.codegen.target import Target
+from fuser_dist.codegen.target import Target, current_rates
 from fuser_dist.collectives.communicator import Intent, digest
 from fuser_dist.errors import TraceError, user_line
 from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray, Storage
 from fuser_dist.frontend.array_type import ArraySpec, ArrayType, array_type
+from fuser_dist.frontend.replicas import check_replicas, checks_replicas
 from fuser_dist.frontend.session import Session
 from fuser_dist.frontend.sharing import replicated
 from fuser_dist.frontend.tracing import Traced
@@ -37,13 +38,20 @@ class Compiled:
         self.plan = plan_of(traced, world.rank, session.backend.target, world.alone)
 
         facts = dict(facts)
+        self.checks = checks_replicas() and world.size > 1 and not world.alone
         if world.size > 1:
             pairs = zip(traced.names, traced.types, strict=True)
             facts |= {f"the argument {name}": str(own) for name, own in pairs}
             facts["the meshes"] = ", ".join(str(mesh) for mesh in meshes if mesh)
+            facts["the backend"] = session.backend.target.backend
+            facts["FUSER_DIST_CHECK"] = str(int(self.checks))
+            facts["FUSER_DIST_TARGET"] = str(current_rates())
+            facts["the option overlap"] = str(traced.program.overlap)
+            facts["the donated arguments"] = str([traced.names[i] for i in traced.donated])
             facts["what the function computes"] = f"the program {digest(str(fusion)):014x}"
         numbers = [i for i, own in enumerate(traced.types) if own.weak]
-        self.executable = session.backend.load(self.plan, Intent(facts), numbers)
+        self.intent = Intent(facts)
+        self.executable = session.backend.load(self.plan, self.intent, numbers)
         self.result_types = [self._result_type(i) for i in range(len(fusion.outputs))]
         self.results = [
             (own, place.buffer.slot - len(fusion.inputs))
@@ -72,9 +80,10 @@ class Compiled:
 
     def run(self, values: list[Any]) -> list[ShardedArray]:
         """The outputs, for the arguments' arrays and numbers."""
-        session, bases, numbers = self.session, [], []
-        values = values + self.captured
-        if self.traced.donated:
+        session, donated, bases, numbers = self.session, self.traced.donated, [], []
+        if self.captured:
+            values = values + self.captured
+        if donated:
             self._prepare_donation(values)
         for value in values:
             if type(value) is not ShardedArray:
@@ -85,10 +94,22 @@ class Compiled:
             if storage.donated_at or storage.session is not session:
                 self._check_storage(storage, self.traced.names[len(bases)])
             bases.append(storage.base)
-        made = [Storage(session, *memory) for memory in self.executable(bases, numbers)]
-        if self.traced.donated:
+        if self.checks:
+            check_replicas(session, self.intent, self.traced.names, values)
+        try:
+            memory = self.executable(bases, numbers)
+        except BaseException as error:
+            session.world.abandon_call(error)
+            raise
+        # Before Python 3.12 a comprehension is a call, which is dear for a few items.
+        made, arrays = [], []
+        for owner, base in memory:
+            made.append(Storage(session, owner, base))
+        if donated:
             made += self._donate(values)
-        return [ShardedArray(own, made[slot]) for own, slot in self.results]
+        for own, slot in self.results:
+            arrays.append(ShardedArray(own, made[slot]))
+        return arrays
 
     def __call__(self, values: list[Any]) -> Any:
         return build_results(self.traced.structure, self.run(values))

@@ -14,6 +14,7 @@ class Session:
     def __init__(self, world: Communicator, name: str) -> None:
         self.world = world
         self.backend = open_backend(name, world)
+        world.before_exit.append(self.backend.synchronize)
         self.compiled: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
     def check_mesh(self, mesh: DeviceMesh | None, what: str) -> None:

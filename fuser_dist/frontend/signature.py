@@ -97,11 +97,14 @@ class Arguments:
             args, kwargs = parameters.with_statics(args, kwargs)
         self.parameters, self.args, self.kwargs, self.session = parameters, args, kwargs, session
         self.values: list[Any] = []
-        leaf = self._leaf
-        self.key = (
-            tuple([trees.flatten(arg, leaf) for arg in args]),
-            trees.flatten(kwargs, leaf) if kwargs else None,
-        )
+        parts: list[Hashable] = []
+        for arg in args:
+            if type(arg) is ShardedArray:  # the usual case, without two calls
+                self.values.append(arg)
+                parts.append(arg.type)
+            else:
+                parts.append(trees.flatten(arg, self._leaf))
+        self.key = tuple(parts), trees.flatten(kwargs, self._leaf) if kwargs else None
 
     def _leaf(self, value: Any) -> ArrayType | Static:
         if type(value) is not ShardedArray:

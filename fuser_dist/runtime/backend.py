@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ from fuser_dist.errors import BackendError
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.layout import Layout
 from fuser_dist.lowering.plan import Plan
+from fuser_dist.lowering.steps import Step
 
 BACKENDS = ("cpu", "cuda")
 VECTOR_BYTES = 16
@@ -76,6 +78,9 @@ class Backend(Protocol):
 
     def measure(self, run: Callable[[], Any], ready: Callable[[], Any]) -> float:
         """The milliseconds that one `run` takes, started when `ready` has returned."""
+
+    def record_steps(self) -> AbstractContextManager[list[tuple[Step, float, float]]]:
+        """Yields a list that gets (step, start, end) on exit, in milliseconds since entry."""
 
     def synchronize(self) -> None:
         """Waits for all work so far."""

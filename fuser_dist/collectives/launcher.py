@@ -1,0 +1,111 @@
+"""The launcher's job: starting MPI in it, and ending all of it when this rank fails."""
+
+import faulthandler
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from fuser_dist.collectives.network import timeout_seconds
+from fuser_dist.errors import BackendError
+
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# A rank's children inherit the launcher's variables, but are no ranks.
+_RANK_PROCESS = "FUSER_DIST_RANK_PID"
+_ending = threading.Lock()
+
+
+def launched_size() -> int:
+    """How many ranks the launcher says that it started."""
+    if os.environ.get(_RANK_PROCESS, str(os.getpid())) != str(os.getpid()):
+        return 1
+    return next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
+
+
+def load_mpi() -> Any:
+    """mpi4py's module, without starting MPI."""
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc(initialize=False, finalize=True)
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise BackendError(
+            "mpi4py cannot load an MPI library: install Open MPI, MPICH or the extra 'mpich', "
+            "or put the library's path in MPI4PY_LIBMPI"
+        ) from error
+    return MPI
+
+
+def start_mpi() -> Any:
+    """mpi4py's module, once all ranks of the launcher have joined."""
+    mpi, size, seconds = load_mpi(), launched_size(), timeout_seconds()
+    vendor = mpi.get_vendor()[0]
+    if not mpi.Is_initialized():
+        # Under Open MPI's launcher, an MPICH without PMIx would end the process unasked.
+        speaks_pmix = vendor == "Open MPI" or "pmix" in mpi.Get_library_version()
+        if "OMPI_COMM_WORLD_SIZE" in os.environ and not speaks_pmix:
+            raise mismatch(vendor, f"Open MPI's launcher started {size} ranks")
+        _wait_for_every_rank_to_import_fuser_dist(mpi, seconds)
+    if mpi.COMM_WORLD.size != size:
+        raise mismatch(
+            vendor, f"the launcher started {size} ranks, but MPI sees {mpi.COMM_WORLD.size}"
+        )
+    os.environ[_RANK_PROCESS] = str(os.getpid())
+    return mpi
+
+
+def mismatch(vendor: str, symptom: str) -> BackendError:
+    beside = os.path.join(sys.prefix, "bin", "mpiexec")
+    which = f" ({beside})" if os.path.exists(beside) and "MPI4PY_LIBMPI" not in os.environ else ""
+    return BackendError(
+        f"{symptom}, and mpi4py uses {vendor}: launch with the mpiexec of {vendor}{which}, "
+        "or put the path of the launcher's MPI library in MPI4PY_LIBMPI; under srun, set --mpi"
+    )
+
+
+def _wait_for_every_rank_to_import_fuser_dist(mpi: Any, seconds: float) -> None:
+    """MPI starts without releasing the interpreter, so only faulthandler's timer can end it.
+
+    All that this prints is a traceback, in which the name of this function is the message.
+    """
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        mpi.Init_thread(mpi.THREAD_MULTIPLE)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+class Job:
+    """Ends all ranks, with one message."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi, self._rank = mpi, mpi.COMM_WORLD.rank
+        self._stderr = os.dup(2)  # a test runner or a logger may redirect the stream later
+
+    def say(self, message: str) -> None:
+        text = f"fuser_dist: {message.rstrip()}\n".encode(errors="replace")
+        os.write(self._stderr, text)
+        if not os.path.sameopenfile(self._stderr, 2):
+            os.write(2, text)
+
+    def fail(self, message: str, status: int = 1) -> NoReturn:
+        """For a fault that all ranks may have met at once: rank 0 gets the time to speak first."""
+        with suppress(KeyboardInterrupt):
+            time.sleep(min(self._rank, 2) * 0.5)
+        self.end(message, status)
+
+    def end(self, message: str, status: int = 1) -> NoReturn:
+        try:
+            _ending.acquire()
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+            self.say(message)
+            time.sleep(0.1)  # a launcher drops the output that it has not yet passed on
+            if not self._mpi.Is_finalized():
+                self._mpi.COMM_WORLD.Abort(status)
+        finally:
+            os._exit(status)

@@ -1,0 +1,69 @@
+"""How a launched process joins its job, and how it leaves without making the others wait."""
+
+import atexit
+import os
+import sys
+import traceback
+from contextlib import suppress
+from typing import Any
+
+from fuser_dist.collectives.communicator import EXITING, Communicator, set_world
+from fuser_dist.collectives.launcher import launched_size, start_mpi
+from fuser_dist.collectives.mpi import MpiNetwork
+from fuser_dist.errors import BackendError, RankError
+
+
+def join_job() -> None:
+    """Runs on import, so that a rank that fails, exits or sticks before its first call is named.
+
+    If the launcher cannot be joined, `world()` raises.
+    """
+    if launched_size() == 1:
+        return
+    try:
+        network = MpiNetwork(start_mpi())
+    except BackendError as error:
+        set_world(error)
+        return
+    communicator = Communicator(network)
+    set_world(communicator)
+    _Departure(communicator, network)
+
+
+class _Departure:
+    """The hooks by which a rank leaves its job: with all others, or by ending it."""
+
+    def __init__(self, world: Communicator, network: MpiNetwork) -> None:
+        self.world, self.network, self.pid, self.left = world, network, os.getpid(), False
+        self.previous_hook, sys.excepthook = sys.excepthook, self.fail
+        atexit.register(self.leave)
+        network.before_finalize(self.leave)
+
+    def fail(self, kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        is_rank = os.getpid() == self.pid
+        if not is_rank or self.previous_hook is not sys.__excepthook__:
+            self.previous_hook(kind, error, trace)
+        if is_rank:
+            text = "".join(traceback.format_exception(error))
+            status = 130 if isinstance(error, KeyboardInterrupt) else 1
+            self.network.job.fail(f"rank {self.world.rank} failed:\n{text}", status)
+
+    def leave(self) -> None:
+        """Each call that others still make disagrees with this one, which tells them why."""
+        if self.left or os.getpid() != self.pid:
+            return
+        self.left = True
+        try:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError):
+                    stream.flush()
+            with self.world.waiting("its device to finish"):
+                for finish in self.world.before_exit:
+                    finish()
+            while True:
+                with suppress(RankError):
+                    self.world.agree(EXITING)()
+                    break
+            self.network.watchdog.stop()
+        except BaseException as error:
+            self.fail(type(error), error, error.__traceback__)
