@@ -1,21 +1,25 @@
 """`grad`, `value_and_grad`, `vjp` and `checkpoint` on traced values."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from fuser_dist.errors import ShapeError, TraceError
 from fuser_dist.frontend import trees
+from fuser_dist.frontend.array import ShardedArray
+from fuser_dist.frontend.array_type import ArraySpec
 from fuser_dist.frontend.jit import Jitted
 from fuser_dist.frontend.signature import is_static
 from fuser_dist.ir.dtypes import FLOATS
 from fuser_dist.ir.fusion import active_builder
+from fuser_dist.lowering.plan import Plan
 from fuser_dist.ops.arguments import as_ints
 from fuser_dist.ops.autodiff import CheckpointEnd, pull_back
 from fuser_dist.ops.creation import constant
 from fuser_dist.ops.pointwise import Marker, marked
 from fuser_dist.ops.tensor_view import TensorView, as_view
 from fuser_dist.ops.trace import current_trace
+from fuser_dist.runtime.foreign import is_array
 
 
 def _renamed(leaf: Any, marker: Any) -> Any:
@@ -34,12 +38,27 @@ def split_aux(result: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def traced_vjp(f: Callable[..., Any], args: Sequence[Any], has_aux: bool) -> tuple[Any, Any, Any]:
-    """The result, the pullback and the auxiliary result. Whole numbers pass to `f` as they are."""
+def chosen_positions(argnums: Any, args: Sequence[Any]) -> list[int]:
+    positions = as_ints(argnums, "argnums")
+    if not all(-len(args) <= i < len(args) for i in positions):
+        raise TraceError(f"argnums is {argnums}, but there are {len(args)} positional arguments")
+    return [i % len(args) for i in positions]
+
+
+def traced_vjp(
+    f: Callable[..., Any], args: Sequence[Any], has_aux: bool, varied: Set[int]
+) -> tuple[Any, Any, Any]:
+    """The result, the pullback and the auxiliary result.
+
+    Whole numbers, and arguments that are not `varied`, pass to `f` as they are.
+    """
     trace = current_trace()
-    primals = trees.tree_map(lambda x: x if type(x) is int else _renamed(x, Marker()), tuple(args))
+    primals = trees.tree_map(
+        lambda x: x if type(x) is int else _renamed(x, Marker()),
+        tuple(arg if i in varied else None for i, arg in enumerate(args)),
+    )
     first = len(trace.nodes)
-    result = f(*primals)
+    result = f(*(primals[i] if i in varied else arg for i, arg in enumerate(args)))
     result, aux = split_aux(result) if has_aux else (result, None)
     result = trees.tree_map(lambda x: x if is_static(x) else as_view(x), result)
     nodes = trace.nodes[first:]
@@ -79,35 +98,51 @@ def _outside_too(f: Callable[..., Any], body: Callable[..., Any]) -> Any:
 
     @functools.wraps(body)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return body(*args, **kwargs) if active_builder() else Jitted(body)(*args, **kwargs)
+        if active_builder() is not None:
+            return body(*args, **kwargs)
+        once, data = _of_data_only(body, args, kwargs)
+        return once(data)
 
-    call.plan = Jitted(body).plan  # type: ignore[attr-defined]
+    def plan(*args: Any, rank: Any = None, backend: Any = None, **kwargs: Any) -> Plan:
+        once, data = _of_data_only(body, args, kwargs)
+        return once.plan(data, rank=rank, backend=backend)
+
+    call.plan = plan  # type: ignore[attr-defined]
     return call
 
 
+def _of_data_only(body: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Jitted, Any]:
+    """`body` as a function of the arrays and floats among its arguments, and those.
+
+    The rest, such as an axis or a configuration, reaches it as it would without a trace.
+    """
+
+    def is_data(leaf: Any) -> bool:
+        return isinstance(leaf, ShardedArray | ArraySpec | TensorView | float) or is_array(leaf)
+
+    def of_data(arguments: Any) -> Any:
+        traced = trees.tree_map(lambda x, own: own if x is None else x, arguments, (args, kwargs))
+        return body(*traced[0], **traced[1])
+
+    of_data.__name__ = body.__name__
+    return Jitted(of_data), trees.tree_map(lambda x: x if is_data(x) else None, (args, kwargs))
+
+
 def _gradient(f: Callable[..., Any], argnums: Any, has_aux: bool, keep_value: bool) -> Any:
-    positions = as_ints(argnums, "argnums")
+    as_ints(argnums, "argnums")
 
     def body(*args: Any, **kwargs: Any) -> Any:
-        if not all(-len(args) <= i < len(args) for i in positions):
-            raise TraceError(
-                f"argnums is {argnums}, but there are {len(args)} positional arguments"
-            )
+        positions = chosen_positions(argnums, args)
         for i in positions:
-            if (
-                not isinstance(args[i], tuple | list | dict)
-                and as_view(args[i]).dtype not in FLOATS
-            ):
+            nested = isinstance(args[i], tuple | list | dict)
+            if not nested and as_view(args[i]).dtype not in FLOATS:
                 raise ShapeError(f"grad: argument {i} is {as_view(args[i]).dtype}, not floating")
-
-        def of_chosen(*chosen: Any) -> Any:
-            given = {i % len(args): value for i, value in zip(positions, chosen, strict=True)}
-            return f(*(given.get(i, arg) for i, arg in enumerate(args)), **kwargs)
-
-        value, pullback, aux = traced_vjp(of_chosen, [args[i] for i in positions], has_aux)
+        value, pullback, aux = traced_vjp(
+            lambda *given: f(*given, **kwargs), args, has_aux, set(positions)
+        )
         if not isinstance(value, TensorView) or value.shape or value.dtype not in FLOATS:
             raise ShapeError(f"grad: the function must return one floating scalar, got {value!r}")
-        grads = pullback(constant(1, value.dtype))
+        grads = tuple(map(pullback(constant(1, value.dtype)).__getitem__, positions))
         grads = grads if isinstance(argnums, tuple | list | range) else grads[0]
         if keep_value:
             return (value, aux) if has_aux else value, grads

@@ -1,6 +1,6 @@
 """`vjp`. Outside `jit`, forward and backward are lowered together and run as two plans."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArrayType, array_type
 from fuser_dist.frontend.compiled import Compiled, build_results, plan_of
-from fuser_dist.frontend.differentiate import paired, traced_vjp
+from fuser_dist.frontend.differentiate import chosen_positions, paired, traced_vjp
 from fuser_dist.frontend.jit import Jitted, planned_for
 from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.signature import Arguments, Static
@@ -31,16 +31,11 @@ class _Halves:
     """Both programs. Backward takes what forward saved, then the `used` of all values: the
     arguments', the captured arrays, and the cotangents."""
 
-    def __init__(self, f: Jitted, arguments: Arguments, has_aux: bool) -> None:
+    def __init__(self, f: Jitted, arguments: Arguments, has_aux: bool, varied: Set[int]) -> None:
         with Tracer() as tracer:
             args, _ = tracer.arguments(arguments)
             fixed = {i for i, arg in enumerate(arguments.args) if isinstance(arg, Static)}
-
-            def body(*varied: Any) -> Any:
-                return f.inline(*(args[i] if i in fixed else x for i, x in enumerate(varied)))
-
-            varied = [None if i in fixed else arg for i, arg in enumerate(args)]
-            result, pullback, aux = traced_vjp(body, varied, has_aux)
+            result, pullback, aux = traced_vjp(f.inline, args, has_aux, varied - fixed)
             structure, outputs = result_views((result, aux))
             phase = tracer.site.phase + 1
             tracer.site = tracer.site._replace(phase=phase)
@@ -82,9 +77,9 @@ class _Halves:
 
 
 class _CompiledHalves:
-    def __init__(self, f: Jitted, arguments: Arguments, has_aux: bool) -> None:
+    def __init__(self, f: Jitted, arguments: Arguments, has_aux: bool, varied: Set[int]) -> None:
         assert arguments.session is not None
-        self.halves, self.facts = _Halves(f, arguments, has_aux), f.facts(arguments)
+        self.halves, self.facts = _Halves(f, arguments, has_aux, varied), f.facts(arguments)
         self.forward = Compiled(arguments.session, self.halves.forward, self.facts)
         self._backward: dict[tuple[ArrayType, ...], Compiled] = {}
 
@@ -109,7 +104,9 @@ class Pullback:
     """Maps a cotangent like the result to a tuple with a gradient for each argument."""
 
     def __init__(self, compiled: _CompiledHalves, result: Any, saved: list[Any], values: list[Any]):
-        self._compiled, self._saved, self._values = compiled, saved, values
+        self._compiled, self._inputs = compiled, len(values)
+        # All that backward reads, cotangents aside. Nothing else is kept alive.
+        self.reads = saved + [values[i] for i in compiled.halves.used if i < len(values)]
         self._result = trees.tree_map(
             lambda x: Tensor(x.shape, x.dtype) if type(x) is ShardedArray else x, result
         )
@@ -133,22 +130,31 @@ class Pullback:
 
     def __call__(self, cotangent: Any) -> Any:
         cotangents = self._cotangents(cotangent)
-        values = self._values + cotangents
-        used = [values[i] for i in self._compiled.halves.used]
-        return self._compiled.backward(cotangents)(self._saved + used)
+        first = self._inputs
+        used = [cotangents[i - first] for i in self._compiled.halves.used if i >= first]
+        return self._compiled.backward(cotangents)(self.reads + used)
 
 
-def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, ...]:
+def vjp(
+    f: Callable[..., Any],
+    *args: Any,
+    has_aux: bool = False,
+    argnums: int | Sequence[int] | None = None,
+) -> tuple[Any, ...]:
     """`(f(*args), pullback)`, then the auxiliary result with `has_aux`.
 
-    Outside `jit`, pass a jitted `f` to have its plans kept from call to call.
+    With `argnums`, the other arguments' gradients are None. Outside `jit`, pass a jitted `f` to
+    have its plans kept from call to call.
     """
+    varied = frozenset(range(len(args)) if argnums is None else chosen_positions(argnums, args))
     if active_builder() is not None:
-        return traced_vjp(f, args, has_aux)[: 2 + has_aux]
+        return traced_vjp(f, args, has_aux, varied)[: 2 + has_aux]
     jitted = f if isinstance(f, Jitted) else Jitted(f)
     arguments = Arguments(jitted.parameters, args, {}, current_session())
     compiled = jitted.cached(
-        ("vjp", has_aux, arguments.key), arguments, lambda a: _CompiledHalves(jitted, a, has_aux)
+        ("vjp", has_aux, varied, arguments.key),
+        arguments,
+        lambda a: _CompiledHalves(jitted, a, has_aux, varied),
     )
     forward, halves = compiled.forward, compiled.halves
     outputs = forward.run(arguments.values)
@@ -164,7 +170,9 @@ def vjp_plans(
 ) -> tuple[Plan, Plan]:
     """The plans of `vjp(f, *args)` and of its pullback. As `plan`, it runs nothing."""
     jitted = f if isinstance(f, Jitted) else Jitted(f)
-    halves = _Halves(jitted, Arguments(jitted.parameters, args, {}, None), False)
+    halves = _Halves(
+        jitted, Arguments(jitted.parameters, args, {}, None), False, set(range(len(args)))
+    )
     where = planned_for(rank, backend)
     forward = plan_of(halves.forward, *where)
     cotangents = [array_type(t.placed, t.dtype, spell(t.placed), None) for t in halves.cotangents]

@@ -89,21 +89,29 @@ class Rule:
             if not same_owners(self.extents[factor], have, offered[: len(have)]):
                 continue
             for level in range(len(have), len(offered)):
-                cut = offered[level]
-                if any(cut.axis == used.axis for cuts in result.values() for used in cuts):
+                cut, needed = offered[level], self.cuts(factor, result)[level:]
+                if needed and needed[0].axis == cut.axis:
+                    cut = cut._replace(stored=needed[0].stored)
+                elif needed or any(cut.axis == c.axis for cuts in result.values() for c in cuts):
                     break
-                for member in self.families.get(factor, (factor,)):
-                    plain = plain_cut(cut.axis, cut.size, self.extents[member])
-                    own = offer[member][level] if len(offer.get(member, ())) > level else plain
-                    result[member] = (*result.get(member, ()), own._replace(stored=cut.stored))
+                result[factor] = (*result.get(factor, ()), cut)
         return result
+
+    def cuts(self, factor: Factor, assignment: Assignment) -> Cuts:
+        """The factor's own cuts, then a plain one for each further cut of its family."""
+        own = assignment.get(factor, ())
+        for member in self.families.get(factor, ()):
+            for cut in assignment.get(member, ())[len(own) :]:
+                plain = plain_cut(cut.axis, cut.size, self.extents[factor])
+                own += (plain._replace(stored=cut.stored),)
+        return own
 
     def sharding(self, axes: Dims, assignment: Assignment, mesh: DeviceMesh | None) -> Sharding:
         """The sharding of a tensor with these axes when the factors are cut as assigned."""
         shape, cuts = [], []
         for dim in axes:
             extents = [self.extents[factor] for factor in dim.factors]
-            parts = [assignment.get(factor, ()) for factor in dim.factors]
+            parts = [self.cuts(factor, assignment) for factor in dim.factors]
             shape.append(sum(extents) if dim.joined else math.prod(extents))
             cuts.append(join_cuts(parts) if dim.joined else merge_cuts(extents, parts))
         return Sharding(mesh, tuple(shape), tuple(cuts))

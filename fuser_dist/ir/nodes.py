@@ -203,8 +203,13 @@ class Op:
         """The op in terms of others, for where no library has a kernel for it."""
         return None
 
-    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
-        """Each operand's cotangent or None, over `TensorView`s; it may still be broadcast."""
+    def gradient(
+        self, cotangents: Sequence[Any], inputs: Any, outputs: Any
+    ) -> Sequence[Any] | None:
+        """Each operand's cotangent or None, over `TensorView`s; it may still be broadcast.
+
+        None in place of them all has the `composite` differentiated.
+        """
         raise TraceError(f"{self.name} has no gradient")
 
     def local(self, shard: Shard, *inputs: Tensor) -> "Op | Sequence[Tensor]":

@@ -60,6 +60,21 @@ class Narrow(Move):
 
 
 @dataclass(frozen=True)
+class Withhold(Move):
+    """Makes a sum pending over more mesh axes: along them, all ranks but the first hold zero."""
+
+    kind = Kind.VIEW
+
+    def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
+        if not self.target.holds(shard.rank):
+            return [absent(inputs[0].dtype)]
+        at = self.target.coordinates(shard.rank)
+        if any(at[axis] for axis in self.target.pending if axis not in self.source.pending):
+            return [ops.zeros(shard.shape, inputs[0].dtype).tensor]
+        return inputs
+
+
+@dataclass(frozen=True)
 class Communicating(Move):
     kind = Kind.COLLECTIVE
     routine: str

@@ -6,7 +6,7 @@ from functools import reduce
 
 from fuser_dist.ir.fusion import Builder, Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.moves import Communicating, Move, Narrow
+from fuser_dist.lowering.moves import Communicating, Move, Narrow, Withhold
 from fuser_dist.lowering.propagate import Placement, agreed, place, propagate
 from fuser_dist.lowering.routes import route
 from fuser_dist.mesh.cuts import plain_cut
@@ -30,6 +30,7 @@ class _Resharder(Builder):
         for node in fusion.nodes:
             for tensor, need in zip(node.inputs, self.placements[node].operands, strict=False):
                 self.needs.setdefault(tensor, []).append(need)
+        self.users = fusion.consumers()
         self.results = set(fusion.outputs)
         self.new = {t: Tensor(t.shape, t.dtype, self.shardings[t]) for t in fusion.inputs}
         self.shared: dict[object, Tensor] = {}
@@ -64,11 +65,29 @@ class _Resharder(Builder):
                 return [result]
             return self.emit(Narrow(result.placed, target), result, shardings=[target])
         if any(tensor.placed.pending for tensor in inputs):
+            inputs = self._pooled(node, inputs)
             placement = self._left_pending(node, inputs) or placement
         if node.op.kind is Kind.CONSTRAINED and (results := self._shortlisted(node, inputs[0])):
             return results
         moved = [self._move(t, s, cause) for t, s in zip(inputs, placement.operands, strict=True)]
         return self.copy(node, moved, placement.results)
+
+    def _pooled(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
+        """The terms of a sum of scalars, all pending alike, so that one collective ends it."""
+        users = self.users[node.outputs[0]]
+        goes_on = len(users) == 1 and _adds_scalars(users[0])
+        if not _adds_scalars(node) or not (goes_on or all(t.placed.pending for t in inputs)):
+            return inputs
+        if any(tensor.placed.combine != "sum" for tensor in inputs):
+            return inputs
+        pending = tuple(sorted({axis for tensor in inputs for axis in tensor.placed.pending}))
+        target = Sharding(self.placements[node].mesh, (), (), pending)
+        if any(tensor.placed.mesh not in (None, target.mesh) for tensor in inputs):
+            return inputs
+        return [
+            t if t.placed == target else self._step(t, Withhold(t.placed, target), None, "")
+            for t in inputs
+        ]
 
     def _left_pending(self, node: Node, inputs: Sequence[Tensor]) -> Placement | None:
         """The placement with which a linear op works on partial sums, if that is no more data."""
@@ -136,6 +155,10 @@ class _Resharder(Builder):
                 move = replace(move, cause=f"{cause}, and has {describe(move.source)}")
             (self.shared[key],) = self.emit(move, tensor, shardings=[move.target])
         return self.shared[key]
+
+
+def _adds_scalars(node: Node) -> bool:
+    return not node.outputs[0].shape and len(node.op.linear_in(node)) == 2
 
 
 def _widens(node: Node) -> bool:

@@ -125,7 +125,11 @@ class Attention(Op):
         results = _attend(_scores(q, k, self.causal, self.scale), v, self.dropout_p, noise)
         return [result.tensor for result in results]
 
-    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
+    def gradient(
+        self, cotangents: Sequence[Any], inputs: Any, outputs: Any
+    ) -> Sequence[Any] | None:
+        if cotangents[1] is not None:  # no library takes a cotangent of the log-sum-exp
+            return None
         grads = apply_all(AttentionBackward(*astuple(self)), *inputs, *outputs, cotangents[0])
         return [*grads, *[None] * (len(inputs) - 3)]
 
@@ -184,8 +188,8 @@ class AttentionBackward(Attention):
         dk = _product(f"{_SCORES} {_QUERY} {_KEY}", ds, _by_key_head(q, k))
         return [dq.tensor, dk.tensor, dv.tensor]
 
-    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
-        return Op.gradient(self, cotangents, inputs, outputs)
+    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> None:
+        return None
 
 
 def attention(
@@ -200,38 +204,103 @@ def attention(
 ) -> TensorView:
     q, k, v = promoted(q, k, v)
     _check(q, k, v, causal)
+    return attention_forward(q, k, v, causal, scale, mask, dropout_p, seed)[0]
+
+
+def attention_forward(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    causal: bool = False,
+    scale: Operand = None,
+    mask: Operand = None,
+    dropout_p: Operand = 0.0,
+    seed: Operand = None,
+) -> tuple[TensorView, TensorView]:
+    """The result, and the log of each row's total. Under `causal`, query i sees keys 0 to i."""
+    batch, (q, k, v) = _operands(q, k, v)
+    rows = (*batch, *q.shape[1:3])
+    scale, p, noise = _options(q, k, scale, dropout_p, seed)
+    if not k.shape[2]:
+        return zeros((*rows, v.shape[3]), q.dtype), zeros(rows, compute_dtype(q.dtype))
+    static = not isinstance(p, TensorView) and not isinstance(scale, TensorView)
+    if mask is None and static and q.size and v.size:
+        result, log_total = apply_all(_library(Attention, causal, scale, p, noise), q, k, v, *noise)
+    else:
+        scores = _scores(q, k, bool(causal), scale)
+        if mask is not None:
+            mask, full = as_view(mask), (*rows, k.shape[2])
+            if broadcast_shapes([mask.shape, full], "attention: mask and scores") != full:
+                raise ShapeError(
+                    f"attention: mask of shape {mask.shape} does not fit scores {full}"
+                )
+            mask = _by_key_head(_four_axes(mask, batch, full[-3:]), k)
+            if mask.dtype == BOOL:
+                scores = where(mask, scores, constant(-math.inf, scores.dtype))
+            else:
+                scores = scores + astype(mask, scores.dtype)
+        result, log_total = _attend(scores, v, p, noise)
+    return reshape(result, (*rows, v.shape[3])), reshape(log_total, rows)
+
+
+def attention_backward(
+    g: Operand,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    result: Operand,
+    log_total: Operand,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    seed: Operand = None,
+) -> tuple[TensorView, ...]:
+    """(dq, dk, dv), each with all batch axes, for callers that differentiate by hand.
+
+    With dropout, it must take the same random stream as `attention_forward` did.
+    """
+    batch, (q, k, v) = _operands(q, k, v)
+    scale, p, noise = _options(q, k, scale, dropout_p, seed)
+    if isinstance(p, TensorView) or isinstance(scale, TensorView):
+        raise ShapeError("attention_backward: scale and dropout_p must be Python numbers")
+    rows = q.shape[1:3]
+    result, g = (_four_axes(astype(x, q.dtype), batch, (*rows, v.shape[3])) for x in (result, g))
+    log_total = _four_axes(astype(log_total, compute_dtype(q.dtype))[..., None], batch, (*rows, 1))
+    op = _library(AttentionBackward, causal, scale, p, noise)
+    grads = apply_all(op, q, k, v, *noise, result, log_total, g)
+    return tuple(reshape(grad, (*batch, *grad.shape[1:])) for grad in grads)
+
+
+def _four_axes(x: TensorView, batch: Shape, last: Shape) -> TensorView:
+    return reshape(broadcast_to(x, (*batch, *last)), (math.prod(batch), *last))
+
+
+def _operands(*operands: Operand) -> tuple[Shape, list[TensorView]]:
+    """The batch shape, and q, k and v with their batch axes as one."""
+    q, k, v = promoted(*operands)
+    _check(q, k, v, causal=False)
     batch = broadcast_shapes([x.shape[:-3] for x in (q, k, v)], "attention")
-    result_shape = (*batch, *q.shape[-3:-1], v.shape[-1])
+    return batch, [_four_axes(x, batch, x.shape[-3:]) for x in (q, k, v)]
 
-    def four_axes(x: TensorView, last: Shape) -> TensorView:
-        return reshape(broadcast_to(x, (*batch, *last)), (math.prod(batch), *last))
 
-    q, k, v = (four_axes(x, x.shape[-3:]) for x in (q, k, v))
-    if not k.size or not q.size or not v.size:
-        return zeros(result_shape, q.dtype)
-    scale = q.shape[3] ** -0.5 if scale is None else scale
+def _options(
+    q: TensorView, k: TensorView, scale: Operand, dropout_p: Operand, seed: Operand
+) -> tuple[Operand, Operand, list[TensorView]]:
+    """The scale, the probability of dropout, and the operands that dropout needs."""
+    scale = max(q.shape[3], 1) ** -0.5 if scale is None else scale
     p, stream = random.as_probability(dropout_p, "attention: dropout_p"), random.new_stream()
-    noise = []
-    if isinstance(p, TensorView) or p:
-        rows = (*q.shape[:3], 1)
-        starts = apply(Iota(rows, tuple(n * k.shape[2] for n in Layout.dense(rows).strides)))
-        noise = [random.as_seed(seed, "attention"), stream, starts]
+    if not isinstance(p, TensorView) and not p:
+        return scale, p, []
+    rows = (*q.shape[:3], 1)
+    starts = apply(Iota(rows, tuple(n * k.shape[2] for n in Layout.dense(rows).strides)))
+    return scale, p, [random.as_seed(seed, "attention"), stream, starts]
 
-    if mask is None and not isinstance(p, TensorView) and not isinstance(scale, TensorView):
-        salt = (stream.tensor.op.value,) if noise else ()  # type: ignore[union-attr]
-        op = Attention(bool(causal), float(scale), p, salt)
-        return reshape(apply(op, q, k, v, *noise), result_shape)
-    scores = _scores(q, k, bool(causal), scale)
-    if mask is not None:
-        mask, full = as_view(mask), (*result_shape[:-1], k.shape[2])
-        if broadcast_shapes([mask.shape, full], "attention: mask and scores") != full:
-            raise ShapeError(f"attention: mask of shape {mask.shape} does not fit scores {full}")
-        mask = _by_key_head(four_axes(mask, full[-3:]), k)
-        if mask.dtype == BOOL:
-            scores = where(mask, scores, constant(-math.inf, scores.dtype))
-        else:
-            scores = scores + astype(mask, scores.dtype)
-    return reshape(_attend(scores, v, p, noise)[0], result_shape)
+
+def _library(
+    op: type[Attention], causal: bool, scale: float, p: float, noise: Sequence[TensorView]
+) -> Attention:
+    salt = (noise[1].tensor.op.value,) if noise else ()  # type: ignore[union-attr]
+    return op(bool(causal), float(scale), p, salt)
 
 
 def _check(q: TensorView, k: TensorView, v: TensorView, causal: bool) -> None:

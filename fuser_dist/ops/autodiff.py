@@ -8,9 +8,9 @@ from functools import reduce
 from fuser_dist import ops
 from fuser_dist.errors import user_line
 from fuser_dist.ir.dtypes import FLOATS
-from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.ir.nodes import Kind, Node, Site, Tensor
 from fuser_dist.ops.placement import follow
-from fuser_dist.ops.pointwise import Identity
+from fuser_dist.ops.pointwise import Cast, Identity, Marker, marked
 from fuser_dist.ops.slicing import Patch, sum_patches
 from fuser_dist.ops.tensor_view import TensorView
 from fuser_dist.ops.trace import current_trace
@@ -32,50 +32,95 @@ def pull_back(
     """
     trace = current_trace()
     varying = {view.tensor for view in inputs if view.dtype in FLOATS}
-    for node in nodes:
-        if not varying.isdisjoint(node.inputs):
-            varying.update(tensor for tensor in node.outputs if tensor.dtype in FLOATS)
+    order = _forward_order(nodes, inputs, varying)
 
     shares: dict[Tensor, list[TensorView | Patch]] = defaultdict(list)
-    for output, cotangent in seeds:
-        if output.tensor in varying:
-            shares[output.tensor].append(_fit(cotangent, output.tensor))
+
+    def give(tensor: Tensor, grad: TensorView | Patch | None) -> None:
+        if grad is not None and tensor in varying:
+            own = shares[tensor]
+            own.append(grad if isinstance(grad, Patch) else _fit(grad, tensor))
+            if len(own) == 2 and not any(isinstance(share, Patch) for share in own):
+                shares[tensor] = [ops.add(*own)]
 
     outer = trace.site
-    trace.site = outer._replace(phase=outer.phase + 1, derived=True)
+    trace.site = Site(
+        outer.line if outer.derived else user_line(), outer.phase + 1, outer.region, True
+    )
+    for output, cotangent in seeds:
+        give(output.tensor, cotangent)
+    totals: dict[Tensor, TensorView] = {}
     # A GEMM may work in another sharding than its operand has; the cotangent goes back to that.
     regrouped: set[Tensor] = set()
-    for node in reversed(nodes):
-        if not any(tensor in shares for tensor in node.outputs):
+    for step in reversed(order):
+        if isinstance(step, TensorView):
+            total = _total(shares.pop(step.tensor, []), step.tensor)
+            total = follow(ops.zeros(step.shape, step.dtype) if total is None else total, step)
+            total.given_spec, totals[step.tensor] = step.given_spec, total
+        elif any(tensor in shares for tensor in step.outputs):
+            trace.site = trace.site._replace(line=step.site.line)
+            results = [TensorView(tensor) for tensor in step.outputs]
+            cotangents = [_total(shares.pop(tensor, []), tensor) for tensor in step.outputs]
+            if cotangents[0] is not None and step.outputs[0] in regrouped:
+                cotangents[0] = follow(cotangents[0], results[0])
+            if step.op.kind is Kind.LIBRARY:
+                regrouped.update(step.inputs)
+            grads = step.op.gradient(cotangents, [TensorView(t) for t in step.inputs], results)
+            grads = _through_composite(step, cotangents) if grads is None else grads
+            for tensor, grad in zip(step.inputs, grads, strict=True):
+                give(tensor, grad)
+    trace.site = outer._replace(phase=trace.site.phase)
+    return [totals.get(view.tensor) for view in inputs]
+
+
+def _forward_order(
+    nodes: Sequence[Node], inputs: Sequence[TensorView], varying: set[Tensor]
+) -> list[Node | TensorView]:
+    """The floating inputs and the nodes that vary with them. It adds their results to `varying`.
+
+    An input, with the casts and views that prepare it, stands just before its first real use. So
+    backward finishes its gradient, and starts to send it, as soon as it can.
+    """
+    waiting: dict[Tensor, Node | TensorView] = {v.tensor: v for v in inputs if v.tensor in varying}
+    prepared = set(waiting)
+    order: list[Node | TensorView] = []
+
+    def release(tensor: Tensor) -> None:
+        chain, stack = [], [tensor]
+        while stack:
+            if (step := waiting.pop(stack.pop(), None)) is not None:
+                chain.append(step)
+                stack += step.inputs if isinstance(step, Node) else ()
+        order.extend(reversed(chain))
+
+    for node in nodes:
+        sources = varying.intersection(node.inputs)
+        if not sources:
             continue
-        trace.site = trace.site._replace(line=node.site.line)
-        cotangents = [_total(shares.pop(tensor, []), tensor) for tensor in node.outputs]
-        if cotangents[0] is not None and node.outputs[0] in regrouped:
-            cotangents[0] = follow(cotangents[0], TensorView(node.outputs[0]))
-        operands = [TensorView(tensor) for tensor in node.inputs]
-        if node.op.kind is Kind.LIBRARY:
-            regrouped.update(node.inputs)
-        results = [TensorView(tensor) for tensor in node.outputs]
-        grads = node.op.gradient(cotangents, operands, results)
-        for tensor, grad in zip(node.inputs, grads, strict=True):
-            if grad is not None and tensor in varying:
-                grad = grad if isinstance(grad, Patch) else _fit(grad, tensor)
-                shares[tensor].append(grad)
-                if len(shares[tensor]) == 2 and not any(
-                    isinstance(s, Patch) for s in shares[tensor]
-                ):
-                    shares[tensor] = [ops.add(*shares[tensor])]
-    trace.site = trace.site._replace(line=outer.line if outer.derived else user_line())
+        varying.update(tensor for tensor in node.outputs if tensor.dtype in FLOATS)
+        renames = node.op.kind is Kind.VIEW or isinstance(node.op, Cast)
+        if renames and len(sources) == 1 and sources <= prepared:
+            waiting[node.outputs[0]] = node
+            prepared.update(node.outputs)
+        else:
+            for tensor in node.inputs:
+                release(tensor)
+            order.append(node)
+    for tensor in list(waiting):
+        release(tensor)
+    return order
 
-    def result(view: TensorView) -> TensorView:
-        total = _total(shares.get(view.tensor, []), view.tensor)
-        grad = follow(ops.zeros(view.shape, view.dtype) if total is None else total, view)
-        grad.given_spec = view.given_spec
-        return grad
 
-    totals = [result(view) if view.dtype in FLOATS else None for view in inputs]
-    trace.site = trace.site._replace(derived=outer.derived)
-    return totals
+def _through_composite(
+    node: Node, cotangents: Sequence[TensorView | None]
+) -> list[TensorView | None]:
+    operands = [marked(TensorView(tensor), Marker()) for tensor in node.inputs]
+    nodes = current_trace().nodes
+    first = len(nodes)
+    results = node.op.composite(*(view.tensor for view in operands)) or ()
+    pairs = zip(results, cotangents, strict=True)
+    seeds = [(TensorView(result), g) for result, g in pairs if g is not None]
+    return pull_back(nodes[first:], operands, seeds)
 
 
 def _fit(grad: TensorView, tensor: Tensor) -> TensorView:

@@ -107,14 +107,19 @@ def _normalize(
     as_axis(-1, x.ndim, what)
     wide = widened(x)
     spread = wide - reduce.mean(wide, -1, keepdims=True) if centered else wide
+    eps = as_view(eps)
     scale = rsqrt(reduce.mean(square(spread), -1, keepdims=True) + eps)
     unit = spread * scale
 
     def gradient(g: TensorView) -> list[TensorView]:
-        along = g - unit * reduce.mean(g * unit, -1, keepdims=True)
-        return [scale * (along - reduce.mean(g, -1, keepdims=True) if centered else along)]
+        projection = reduce.mean(g * unit, -1, keepdims=True)
+        along = g - unit * projection
+        return [
+            scale * (along - reduce.mean(g, -1, keepdims=True) if centered else along),
+            -0.5 * x.shape[-1] * square(scale) * projection,
+        ]
 
-    result = with_gradient(unit, [wide], gradient)
+    result = with_gradient(unit, [wide, eps], gradient)
     for name, value in affine.items():
         if value is not None:
             value = astype(value, wide.dtype)
@@ -162,18 +167,21 @@ def cross_entropy(
     top = stop_gradient(reduce.max(x, -1, keepdims=True))
     log_total = log(reduce.sum(exp(x - top), -1, keepdims=True))
     gap = top - gather(x, labels, x.ndim - 1)
-    if smooths:
-        gap = (1 - label_smoothing) * gap + label_smoothing * reduce.mean(
-            top - x, -1, keepdims=True
-        )
+    mean_gap = reduce.mean(top - x, -1, keepdims=True)
+    mixed = (1 - label_smoothing) * gap + label_smoothing * mean_gap if smooths else gap
 
     def gradient(g: TensorView) -> list[TensorView]:
         target = astype(iota(x.shape, -1) == labels, x.dtype)
         if smooths:
             target = (1 - label_smoothing) * target + label_smoothing / classes
-        return [where(counts, g * (exp(x - top - log_total) - target), 0)]
+        return [
+            where(counts, g * (exp(x - top - log_total) - target), 0),
+            where(counts, g * (mean_gap - gap), 0),
+        ]
 
-    losses = with_gradient(where(counts, gap + log_total, 0), [x], gradient)
+    losses = with_gradient(
+        where(counts, mixed + log_total, 0), [x, as_view(label_smoothing)], gradient
+    )
     losses = reshape(losses, logits.shape[:-1])
     if reduction != "none":
         losses = reduce.sum(losses)

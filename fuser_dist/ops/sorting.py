@@ -139,7 +139,9 @@ class Scan(Op):
         result = UFUNCS[self.combine].accumulate(x, self.axis, wide)
         return np.flip(result, self.axis) if self.reverse else result
 
-    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
+    def gradient(
+        self, cotangents: Sequence[Any], inputs: Any, outputs: Any
+    ) -> Sequence[Any] | None:
         if self.combine != "sum":
             return super().gradient(cotangents, inputs, outputs)
         return [apply(replace(self, reverse=not self.reverse), cotangents[0])]
