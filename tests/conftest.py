@@ -1,6 +1,8 @@
 import pytest
 
+from fuser_dist.lowering.plan import Plan
 from fuser_dist.runtime.cpu import CpuBackend
+from tests.hazards import hazards
 from tests.support import BACKEND
 
 
@@ -21,4 +23,19 @@ def poisoned_memory():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CpuBackend, "allocate", poisoned)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ordered_plans():
+    """Every plan that any test makes must order the conflicting accesses of its streams."""
+    init = Plan.__init__
+
+    def checked(self, *args, **kwargs):
+        init(self, *args, **kwargs)
+        assert not hazards(self.steps), self
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Plan, "__init__", checked)
+        patch.delenv("FUSER_DIST_TARGET", raising=False)
         yield

@@ -3,10 +3,12 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fuser_dist.errors import FuserError
 from fuser_dist.frontend.session import current_session
+from fuser_dist.lowering.timeline import transfer_seconds
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,16 @@ def benchmark(run: Callable[[], Any], runs: int = 20, warmup: int = 3) -> Timing
     session = current_session()
     times = [session.backend.measure(run, session.world.barrier) for _ in range(warmup + runs)]
     return Timing(session.world.allgather(times[warmup:]))
+
+
+def emulate_links() -> None:
+    """Under `testing.as_rank`, gives each transfer of the functions compiled from now on the time
+    that the cost model gives it. On a GPU it is a kernel that holds 16 multiprocessors."""
+    session = current_session()
+    if not session.world.alone:
+        raise FuserError("links can be emulated only for a rank that runs alone")
+    rates = session.backend.target.rates
+    session.backend.link_seconds = partial(transfer_seconds, rates=rates)
 
 
 def synchronize() -> None:

@@ -8,11 +8,13 @@ from fuser_dist.codegen.segment import Segment
 from fuser_dist.codegen.target import Target
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Tensor
-from fuser_dist.lowering.buffers import Buffer, Place
+from fuser_dist.lowering.buffers import Place
 from fuser_dist.lowering.gemm import Gemm
 from fuser_dist.lowering.layouts import Arrangement
 from fuser_dist.lowering.steps import Kernel, Start, Step, Wait
 from fuser_dist.lowering.transfer import Transfer
+
+_MOST_FLYING = 8  # a transfer keeps its buffers until it is waited for
 
 
 def make_steps(work: Sequence[Segment | Node], arrangement: Arrangement) -> list[Kernel | Start]:
@@ -59,27 +61,23 @@ def insert_waits(steps: Sequence[Kernel | Start], overlap: bool) -> list[Step]:
     """Waits for each transfer as late as its buffers allow, or at once without `overlap`."""
     result: list[Step] = []
     flying: list[Start] = []
-    last_reader: dict[Buffer, Start] = {}
-    last_writer: dict[Buffer, Start] = {}
-
-    def wait_through(start: Start) -> None:
-        """Transfers end in order, so the earlier ones are waited for too."""
-        while start in flying:
-            result.append(Wait(flying.pop(0)))
-
     for step in steps:
-        clashes = [last_writer.get(place.buffer) for place in step.reads]
-        if isinstance(step, Kernel):
-            clashes += [
-                users.get(p.buffer) for p in step.writes for users in (last_reader, last_writer)
-            ]
-        for start in filter(None, clashes):
-            wait_through(start)
-        result.append(step)
-        if isinstance(step, Start):
-            flying.append(step)
-            last_reader.update(dict.fromkeys((place.buffer for place in step.reads), step))
-            last_writer.update(dict.fromkeys((place.buffer for place in step.writes), step))
-            if not overlap:
-                wait_through(step)
+        clashing = [
+            count
+            for count, start in enumerate(flying, 1)
+            if _touch(step.places, start.writes) or _touch(step.writes, start.reads)
+        ]
+        # Transfers end in order, so the earlier ones are waited for too.
+        count = max([len(flying) - (_MOST_FLYING if overlap else 0), 0, *clashing])
+        result += [*map(Wait, flying[:count]), step]
+        flying = flying[count:] + ([step] if isinstance(step, Start) else [])
     return result + [Wait(start) for start in flying]
+
+
+def _touch(some: Sequence[Place], others: Sequence[Place]) -> bool:
+    return any(
+        a.buffer is b.buffer
+        and max(a.layout.span[0], b.layout.span[0]) < min(a.layout.span[1], b.layout.span[1])
+        for a in some
+        for b in others
+    )

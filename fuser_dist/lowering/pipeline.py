@@ -9,21 +9,26 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from fuser_dist.codegen.target import Target
+from fuser_dist.codegen.target import Target, current_rates
+from fuser_dist.errors import TraceError
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.layout import Layout
 from fuser_dist.lowering.donation import can_overwrite, overwrite_donated
 from fuser_dist.lowering.emit import insert_waits, make_steps, schedule_kernels
 from fuser_dist.lowering.finalize import Schedule, allocation_layout, finalize
+from fuser_dist.lowering.joins import dissolve_joins
 from fuser_dist.lowering.layouts import Arrangement
 from fuser_dist.lowering.libraries import choose_libraries
 from fuser_dist.lowering.localize import localize
 from fuser_dist.lowering.memory import plan_memory
+from fuser_dist.lowering.overlap import choices
+from fuser_dist.lowering.overlap.chunks import unchunked
 from fuser_dist.lowering.partition import partition
 from fuser_dist.lowering.plan import Plan
 from fuser_dist.lowering.reshard import reshard
 from fuser_dist.lowering.segmenter import segment
 from fuser_dist.lowering.simplify import simplify
+from fuser_dist.lowering.timeline import leave_room_for_transfers
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +56,25 @@ def _run(fusion: Fusion, passes: Mapping[str, Callable[[Fusion], Fusion]]) -> Fu
     return fusion
 
 
-def lower(fusion: Fusion, overlap: bool = True) -> Fusion:
-    """The global stage. It fixes every collective and never sees the rank."""
+def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
+    """The global stage. It fixes every collective and never sees the rank.
+
+    `overlap` may be a number of chunks, which then replaces the cost model's choice.
+    """
+    if not isinstance(overlap, int) or overlap < 0:
+        raise TraceError(f"overlap must be True, False or a number of chunks, got {overlap!r}")
     _dumped("trace", fusion)
-    return _run(fusion, {"simplify": simplify, "reshard": reshard, "partition": partition})
+    chunks = None if overlap is True else overlap
+    overlapped = partial(choices.overlap, rates=current_rates(), chunks=chunks)
+    return _run(
+        fusion,
+        {
+            "simplify": simplify,
+            "reshard": reshard,
+            "partition": partition,
+            "overlap": overlapped if overlap else choices.without_streams,
+        },
+    )
 
 
 def plan_rank(
@@ -73,8 +93,14 @@ def plan_rank(
     )
     outputs = program.fusion.outputs
     schedules = [*program.schedules, *[Schedule()] * (len(outputs) - len(program.schedules))]
-    domains = tuple(finalize(t, s, rank) for t, s in zip(outputs, schedules, strict=True))
-    donations = {o: i for o, i in program.donations.items() if can_overwrite(layouts[i])}
+    domains = tuple(
+        finalize(unchunked(t), s, rank) for t, s in zip(outputs, schedules, strict=True)
+    )
+    donations = {
+        o: i
+        for o, i in program.donations.items()
+        if can_overwrite(layouts[i]) and outputs[o].placed.holds(rank)
+    }
 
     def result_layout(i: int) -> Layout | None:
         shape = local.outputs[i].shape
@@ -89,10 +115,11 @@ def plan_rank(
         arrangement.place_of(t) or arrangement.ensure_place(t) for t in arrangement.fusion.outputs
     ]
 
-    work = make_steps(segment(arrangement, target), arrangement)
+    work = dissolve_joins(make_steps(segment(arrangement, target), arrangement))
     work = overwrite_donated(work, {results[o]: inputs[i] for o, i in donations.items()})
     results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
     steps = insert_waits(schedule_kernels(work, target), program.overlap)
+    leave_room_for_transfers(steps, target)
     memory = plan_memory(steps, len(inputs), results, rank, keep_received=alone)
     plan = Plan(program.fusion, rank, target, tuple(steps), inputs, tuple(results), domains, memory)
     _dumped("plan", plan)

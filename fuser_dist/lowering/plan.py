@@ -7,11 +7,13 @@ from fuser_dist.codegen.segment import Segment
 from fuser_dist.codegen.target import Target
 from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.fusion import Fusion
-from fuser_dist.ir.nodes import Kind
+from fuser_dist.ir.nodes import Kind, Node
 from fuser_dist.lowering.buffers import Place
 from fuser_dist.lowering.memory import Memory
 from fuser_dist.lowering.moves import Communicating
+from fuser_dist.lowering.overlap.chunks import Chunk
 from fuser_dist.lowering.steps import Kernel, Start, Step
+from fuser_dist.lowering.timeline import Span, timeline
 from fuser_dist.mesh.spec import describe
 from fuser_dist.ops.tensor_view import TensorView
 
@@ -40,19 +42,36 @@ class Plan:
     memory: Memory
 
     @cached_property
+    def _collective_of(self) -> dict[Node | None, Collective]:
+        """The chunks of one collective share their entry."""
+        found: dict[Node | None, Collective] = {}
+        shared: dict[Node, Collective] = {}
+        for node in self.program.nodes:
+            op, chunks, whole = node.op, 1, node
+            if isinstance(node.op, Chunk):
+                op, chunks, whole = node.op.whole.op, node.op.chunks, node.op.whole
+            if isinstance(op, Communicating):
+                nbytes = op.nbytes(node.inputs[0].dtype)
+                own = Collective(op.routine, op.mesh_axes, nbytes, chunks, op.cause, node.site.line)
+                found[node] = shared.setdefault(whole, own)
+        return found
+
+    @cached_property
     def collectives(self) -> list[Collective]:
-        return [
-            Collective(
-                op.routine,
-                op.mesh_axes,
-                op.nbytes(node.inputs[0].dtype),
-                1,
-                op.cause,
-                node.site.line,
-            )
-            for node in self.program.nodes
-            if isinstance(op := node.op, Communicating)
-        ]
+        return list({id(own): own for own in self._collective_of.values()}.values())
+
+    def collective_of(self, start: Start) -> Collective:
+        """The entry of `collectives`, by identity, to which a transfer belongs."""
+        return self._collective_of[start.transfer.origin]
+
+    @cached_property
+    def timeline(self) -> list[Span]:
+        """When each step runs, by the cost model."""
+        return timeline(self.steps, self.target.rates)
+
+    @property
+    def estimated_seconds(self) -> float:
+        return max((span.end for span in self.timeline), default=0.0)
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from fuser_dist.codegen.launch import Launch
 from fuser_dist.codegen.segment import Segment
-from fuser_dist.ir.nodes import Node
+from fuser_dist.ir.nodes import Kind, Node
 from fuser_dist.lowering.buffers import Place
 from fuser_dist.lowering.transfer import Transfer
 
@@ -33,6 +33,16 @@ class Kernel:
     @property
     def line(self) -> str:
         return self.nodes[-1].site.line
+
+    @property
+    def label(self) -> str:
+        """What it computes, in a few words."""
+        if isinstance(self.work, Node):
+            return str(self.work.op).partition("<")[0]
+        names = [
+            node.op.name for node in self.nodes if node.inputs and node.op.kind is not Kind.VIEW
+        ]
+        return " ".join(dict.fromkeys(names or [self.nodes[-1].op.name]))
 
     @property
     def source(self) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.factors import Shape
-from fuser_dist.ir.nodes import Kind, Op, Tensor, Type
+from fuser_dist.ir.nodes import Kind, Node, Op, Tensor, Type
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Transfer(Op):
     combine: str = "sum"
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
+    origin: Node | None = field(default=None, repr=False, compare=False)  # in the global program
 
     @property
     def name(self) -> str:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from fuser_dist.ir.nodes import Tensor
 from fuser_dist.lowering.buffers import Place
 from fuser_dist.lowering.plan import Plan
 from fuser_dist.lowering.steps import Kernel, Start, Step, Wait
+from fuser_dist.lowering.timeline import transfer_bytes
+from fuser_dist.lowering.transfer import Transfer
 from fuser_dist.runtime.backend import Block, Executable
 from fuser_dist.runtime.foreign import on_host
 
@@ -45,6 +48,8 @@ class CpuBackend:
 
     def __init__(self, world: Communicator) -> None:
         self.world = world
+        # With this, transfers that are left out still take the seconds it gives for their bytes.
+        self.link_seconds: Callable[[Transfer, int], float] | None = None
         self.recording: list[tuple[Step, float, float]] | None = None
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
@@ -87,7 +92,7 @@ class CpuBackend:
         """
         timed: list[tuple[Step, float, float]] = []
         origin = time.perf_counter()
-        self.recording = raw = []
+        self.recording = raw = list[tuple[Step, float, float]]()
         try:
             yield timed
         finally:
@@ -105,7 +110,7 @@ class CpuExecutable:
         self, backend: CpuBackend, plan: Plan, intent: Intent, number_inputs: Sequence[int]
     ) -> None:
         self.backend, self.plan, self.intent = backend, plan, intent
-        self.number_inputs = number_inputs
+        self.number_inputs, self.link_seconds = number_inputs, backend.link_seconds
         self.constants = backend.upload(np.frombuffer(plan.memory.constants, np.uint8))
 
     def __call__(self, bases: list[int], numbers: list[Any]) -> list[tuple[Any, int]]:
@@ -130,6 +135,7 @@ class CpuExecutable:
 
         flying: dict[Start, Callable[[], None]] = {}
         failure: FuserError | None = None
+        link = 0.0  # when an emulated link is free again
         for step in plan.steps:
             began = time.perf_counter()
             if isinstance(step, Kernel):
@@ -145,6 +151,9 @@ class CpuExecutable:
             else:
                 for result in flat(step.writes):
                     result[:] = np.resize(flat(step.reads)[0], result.size) if step.reads else 0
+                if self.link_seconds:
+                    link = max(link, began) + self.link_seconds(step.transfer, transfer_bytes(step))
+                    flying[step] = partial(_sleep_until, link)
             if backend.recording is not None:
                 backend.recording.append((step, began, time.perf_counter()))
         if failure:
@@ -174,6 +183,10 @@ class CpuExecutable:
                         values[tensor] = _widened(stored[tensor], tensor)
         for tensor, array in zip(work.outputs, arrays[len(work.inputs) :], strict=False):
             array[...] = stored[tensor]
+
+
+def _sleep_until(deadline: float) -> None:
+    time.sleep(max(deadline - time.perf_counter(), 0))
 
 
 def _widened(array: Any, tensor: Tensor) -> np.ndarray:

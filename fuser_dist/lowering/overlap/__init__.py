@@ -1,0 +1,1 @@
+"""Hides communication behind compute: buckets, chunks, and the order of the work."""

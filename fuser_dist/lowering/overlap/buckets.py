@@ -1,0 +1,126 @@
+"""Lets small all-reduces of gradients share one call."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fuser_dist import ops
+from fuser_dist.codegen.target import Rates
+from fuser_dist.ir.dtypes import DType
+from fuser_dist.ir.fusion import Builder, Fusion
+from fuser_dist.ir.nodes import Kind, Node, Shard, Tensor, Type
+from fuser_dist.lowering.joins import join
+from fuser_dist.lowering.moves import Collective, Communicating, absent
+from fuser_dist.lowering.transfer import Transfer
+from fuser_dist.ops.slicing import narrow
+from fuser_dist.ops.tensor_view import TensorView, apply
+
+_FULL = 8  # times the size of the largest member
+
+
+@dataclass(frozen=True)
+class Bucket(Communicating):
+    """The all-reduces `members`, on one buffer that the operands' producers write."""
+
+    members: tuple[Collective, ...] = field(repr=False)
+
+    def infer(self, *inputs: Tensor) -> Sequence[Type]:
+        return [(tensor.shape, tensor.dtype) for tensor in inputs]
+
+    def nbytes(self, dtype: DType) -> int:
+        return sum(member.nbytes(dtype) for member in self.members)
+
+    def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
+        mesh = self.source.mesh
+        assert mesh is not None
+        if shard.rank not in mesh:
+            return [absent(tensor.dtype) for tensor in inputs]
+        whole = join([ops.reshape(TensorView(tensor), (tensor.size,)) for tensor in inputs])
+        group = mesh.group(shard.rank, self.mesh_axes)
+        if whole.size:
+            whole = apply(Transfer(self.routine, (whole.shape,), whole.dtype, group), whole)
+        results, start = [], 0
+        for tensor in inputs:
+            part = narrow(whole, 0, start, start + tensor.size)
+            part = (
+                ops.reshape(part, tensor.shape)
+                if part.size
+                else ops.zeros(tensor.shape, part.dtype)
+            )
+            results.append(part.tensor)
+            start += math.prod(tensor.shape)
+        return results
+
+
+def bucket(fusion: Fusion, rates: Rates) -> Fusion:
+    """An all-reduce is small if its bytes take less time than starting it does."""
+    small = rates.link_seconds * rates.link_bytes / 2
+    urgent: set[Node | None] = set()  # what a library call of its phase waits for
+    for node in reversed(fusion.nodes):
+        if node.op.kind is Kind.LIBRARY or node in urgent:
+            urgent.update(
+                t.node for t in node.inputs if t.node and t.node.site.phase == node.site.phase
+            )
+    members = {
+        node: op
+        for node in fusion.nodes
+        if isinstance(op := node.op, Collective)
+        and (op.routine, op.source.combine) == ("allreduce", "sum")
+        and node.site.phase
+        and node not in urgent
+        and op.nbytes(node.inputs[0].dtype) <= small
+    }
+    if len(members) < 2:
+        return fusion
+
+    new = {tensor: tensor for tensor in fusion.inputs}
+    buckets: dict[object, list[Node]] = {}
+    held: list[Node] = []  # what reads the results of open buckets
+
+    def emit(node: Node) -> None:
+        builder.site = node.site
+        new.update(
+            zip(node.outputs, builder.copy(node, [new[t] for t in node.inputs]), strict=True)
+        )
+
+    def close() -> None:
+        for nodes in buckets.values():
+            if len(nodes) == 1:
+                emit(nodes[0])
+                continue
+            builder.site, first = nodes[-1].site, members[nodes[0]]
+            op = Bucket(
+                *(first.source, first.target, first.routine, first.mesh_axes),
+                tuple(members[node] for node in nodes),
+                cause=f"a bucket of {len(nodes)} small gradients",
+            )
+            results = [node.outputs[0] for node in nodes]
+            operands = [new[node.inputs[0]] for node in nodes]
+            made = builder.emit(op, *operands, shardings=[tensor.sharding for tensor in results])
+            new.update(zip(results, made, strict=True))
+        for node in held:
+            emit(node)
+        buckets.clear()
+        held.clear()
+
+    with Builder() as builder:
+        phase = nbytes = 0
+        for node in fusion.nodes:
+            waits = any(tensor not in new for tensor in node.inputs)
+            if (
+                node.site.phase != phase
+                or nbytes > _FULL * small
+                or (waits and node.op.kind is Kind.COLLECTIVE)
+            ):
+                close()
+                phase, nbytes, waits = node.site.phase, 0, False
+            if node in members:
+                own, dtype = members[node], node.inputs[0].dtype
+                buckets.setdefault((own.source.mesh, own.mesh_axes, dtype), []).append(node)
+                nbytes += own.nbytes(dtype)
+            elif waits:
+                held.append(node)
+            else:
+                emit(node)
+        close()
+    return builder.finish(fusion.inputs, [new[tensor] for tensor in fusion.outputs])

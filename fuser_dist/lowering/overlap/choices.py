@@ -1,0 +1,160 @@
+"""The overlap pass: which collectives are cut into chunks, and into how many."""
+
+from collections.abc import Sequence
+
+from fuser_dist.codegen.target import Rates
+from fuser_dist.ir.fusion import Fusion, rewrite
+from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.lowering.layouts import BARRIERS
+from fuser_dist.lowering.moves import Collective, Communicating
+from fuser_dist.lowering.overlap.buckets import bucket
+from fuser_dist.lowering.overlap.chunks import Chunk, width
+from fuser_dist.lowering.overlap.ordering import Ordered, order
+from fuser_dist.lowering.overlap.pipelines import pipeline
+from fuser_dist.lowering.overlap.streams import Stream
+from fuser_dist.ops.streamed import Streamed
+
+MOST_CHUNKS = 64
+_COUNTS = (2, 4, 8)
+_STREAMS_TRIED = 6
+_LATENCIES = 4  # a shorter wait than this many starts of a collective is not worth chunks
+_GAIN = 0.99  # more chunks must bring the estimate down to this share
+
+
+def overlap(fusion: Fusion, rates: Rates, chunks: int | None = None) -> Fusion:
+    """With `chunks`, every collective that compute waits for gets that many, if it can."""
+    fusion = _chunk_by_hand(fusion)
+    if not any(node.op.kind is Kind.COLLECTIVE for node in fusion.nodes):
+        return fusion
+    fusion = bucket(fusion, rates)
+    best = order(fusion, rates)
+    tried: set[int] = set()  # an op stays the same object when its node is copied
+    for _ in range(0 if chunks == 1 else _STREAMS_TRIED):
+        exposed = [
+            node
+            for node in fusion.nodes
+            if best.stalls.get(node, 0) > (0 if chunks else _LATENCIES * rates.link_seconds)
+            and type(node.op) is Collective
+            and not node.op.source.has_stored
+            and id(node.op) not in tried
+        ]
+        if not exposed:
+            break
+        tried.add(id(exposed[0].op))
+        if found := _pipeline_around(fusion, exposed):
+            stream, chunked = found
+            tried.update(id(node.op) for node in chunked)
+            if chunks:
+                fusion = pipeline(stream, chunked, min(chunks, stream.period, MOST_CHUNKS))
+                best = order(fusion, rates)
+            else:
+                fusion, best = _best_count(stream, chunked, best, rates)
+    return best.fusion
+
+
+def without_streams(fusion: Fusion) -> Fusion:
+    """Drops the Stream axes that were set by hand."""
+    if not any(isinstance(node.op, Streamed) for node in fusion.nodes):
+        return fusion
+    return rewrite(fusion, lambda node, inputs: inputs if isinstance(node.op, Streamed) else None)
+
+
+def _best_count(
+    stream: Stream, chunked: set[Node], best: Ordered, rates: Rates
+) -> tuple[Fusion, Ordered]:
+    fusion = stream.fusion
+    for count in _COUNTS:
+        if count > stream.period:
+            break
+        cut = pipeline(stream, chunked, count)
+        ordered = order(cut, rates)
+        if ordered.seconds > best.seconds:
+            break
+        if ordered.seconds < _GAIN * best.seconds:
+            fusion, best = cut, ordered
+    return fusion, best
+
+
+def _period(tensors: Sequence[Tensor], axis: int) -> int:
+    return min(width(tensor.placed, axis) for tensor in tensors)
+
+
+def _pipeline_around(fusion: Fusion, exposed: Sequence[Node]) -> tuple[Stream, set[Node]] | None:
+    """An axis that the first exposed collective shares with a GEMM, and the nodes to cut along it.
+
+    The axis that travels outermost comes first, since its chunks need no packing.
+    """
+    first = exposed[0]
+    assert isinstance(first.op, Collective)
+    sides = first.inputs + first.outputs
+    for axis in dict.fromkeys((first.op.scattered, first.op.gathered, *range(len(sides[0].shape)))):
+        if axis is None or _period(sides, axis) < 2:
+            continue
+        stream = Stream(fusion, sides[0], axis, _period(sides, axis))
+        gemms = {
+            node: {
+                gemm for gemm in stream.nearest([node], Kind.LIBRARY) if not _gathers_weight(gemm)
+            }
+            for node in exposed
+            if stream.can_chunk(node)
+        }
+        if gemms.get(first):
+            seeds = {node for node in gemms if gemms[node]}.union(*gemms.values())
+            return stream, stream.region(seeds)
+    return None
+
+
+def _gathers_weight(gemm: Node) -> bool:
+    """A pipeline would keep all its `Stored` weights gathered at once."""
+    for tensor in gemm.inputs:
+        while (
+            tensor.node
+            and tensor.node.op.kind in (Kind.VIEW, Kind.POINTWISE)
+            and len(tensor.node.inputs) == 1
+        ):
+            tensor = tensor.node.inputs[0]
+        if isinstance(tensor.op, Communicating) and tensor.op.source.has_stored:
+            return True
+    return False
+
+
+def _chunk_by_hand(fusion: Fusion) -> Fusion:
+    """Cuts each tensor with a Stream axis, and all GEMMs and collectives that the axis reaches."""
+    done: set[int] = set()
+    while mark := next(
+        (n for n in fusion.nodes if isinstance(n.op, Streamed) and id(n.op) not in done), None
+    ):
+        assert isinstance(mark.op, Streamed)
+        done.add(id(mark.op))
+        fusion = _chunk_at(fusion, mark, mark.op.axis, mark.op.chunks)
+    return without_streams(fusion)
+
+
+def _chunk_at(fusion: Fusion, mark: Node, axis: int, chunks: int) -> Fusion:
+    def around(period: int) -> tuple[Stream, set[Node]]:
+        stream = Stream(fusion, mark.outputs[0], axis, period)
+        if not stream.can_chunk(mark):
+            return stream, set()
+        seeds, added = set[Node](), {mark}
+        while added:
+            seeds |= added
+            added = {n for kind in BARRIERS for n in stream.nearest(added, kind)} - seeds
+        return stream, seeds
+
+    # Of the widths that the axis has in any collective, take the one that cuts the most nodes.
+    if min(chunks, width(mark.outputs[0].placed, axis)) < 2 or not mark.outputs[0].size:
+        return fusion
+    extent = mark.outputs[0].shape[axis]
+    periods = {
+        width(tensor.placed, i)
+        for node in fusion.nodes
+        if node is mark or (isinstance(node.op, Collective) and not isinstance(node.op, Chunk))
+        for tensor in node.inputs + node.outputs
+        for i, n in enumerate(tensor.shape)
+        if n == extent
+    }
+    options = [around(period) for period in sorted(periods, reverse=True) if period > 1]
+    stream, seeds = max(options, key=lambda option: len(option[1]))
+    if not seeds:
+        return fusion
+    return pipeline(stream, stream.region(seeds), min(chunks, stream.period, MOST_CHUNKS))

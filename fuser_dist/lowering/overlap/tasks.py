@@ -1,0 +1,148 @@
+"""The global program as tasks: library calls, collectives, and the kernels between them."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fuser_dist.codegen.target import Rates
+from fuser_dist.ir.fusion import Fusion
+from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.lowering.cost import arithmetic_seconds, kernel_seconds, link_seconds
+from fuser_dist.lowering.gemm import epilogue
+from fuser_dist.lowering.layouts import BARRIERS
+from fuser_dist.lowering.moves import Communicating
+from fuser_dist.lowering.overlap.chunks import Stack
+from fuser_dist.ops.contraction import Contract
+
+
+@dataclass(eq=False)
+class Task:
+    """`kind` is POINTWISE for all generated kernels. `position` is its place in the program."""
+
+    kind: Kind
+    nodes: list[Node] = field(default_factory=list)
+    position: int = 0
+    seconds: float = 0.0
+    needs: list["Task"] = field(default_factory=list)
+    users: list["Task"] = field(default_factory=list)
+
+
+def is_free(node: Node) -> bool:
+    """Whether a node is no work of its own, so that it belongs to no task."""
+    return node.op.kind is Kind.VIEW or not node.inputs or isinstance(node.op, Stack)
+
+
+def phases(fusion: Fusion, rates: Rates) -> list[tuple[list[Node], list[Task]]]:
+    """The nodes and the tasks of forward and of each backward, which are ordered apart."""
+    users, results = fusion.consumers(), set(fusion.outputs)
+    for tensor, nodes in users.items():
+        if tensor.node and any(node.site.phase != tensor.node.site.phase for node in nodes):
+            results.add(tensor)
+            nodes[:] = [node for node in nodes if node.site.phase == tensor.node.site.phase]
+    runs = [list(run) for _, run in itertools.groupby(fusion.nodes, lambda node: node.site.phase)]
+    return [(nodes, _tasks(nodes, users, results, rates)) for nodes in runs]
+
+
+def _tasks(
+    nodes: Sequence[Node], users: Mapping[Tensor, list[Node]], results: set[Tensor], rates: Rates
+) -> list[Task]:
+    # The working nodes of the phase that a node reads, through the free ones.
+    sources: dict[Node | None, list[Node]] = {}
+    for node in nodes:
+        own = [t.node for t in node.inputs if t.node and t.node in sources]
+        sources[node] = list(
+            dict.fromkeys(s for n in own for s in (sources[n] if is_free(n) else [n]))
+        )
+    working = [node for node in nodes if not is_free(node)]
+    task_of = _grouped(working, sources, users, results)
+
+    for position, node in enumerate(working):
+        task = task_of[node]
+        task.nodes.append(node)
+        task.position = position
+        task.needs += [task_of[source] for source in sources[node] if task_of[source] is not task]
+    tasks = sorted(dict.fromkeys(task_of.values()), key=lambda task: task.position)
+    for task in tasks:
+        task.needs = list(dict.fromkeys(task.needs))
+        for need in task.needs:
+            need.users.append(task)
+        task.seconds = _seconds(task, users, results, rates)
+    return tasks
+
+
+def _grouped(
+    nodes: Sequence[Node],
+    sources: Mapping[Node | None, list[Node]],
+    users: Mapping[Tensor, list[Node]],
+    results: set[Tensor],
+) -> dict[Node, Task]:
+    """Generated nodes share a task if they are connected and follow the same barrier."""
+    order = {node: i for i, node in enumerate(nodes)}
+    task_of: dict[Node, Task] = {}
+    after: dict[Node, int] = {}  # the last barrier that a node needs, or is
+    readers: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node in nodes:
+        if node.op.kind in BARRIERS:
+            bias, gelu = (
+                epilogue(node, users, results) if isinstance(node.op, Contract) else (None, None)
+            )
+            call = [member for member in (node, bias, gelu) if member in order]
+            task_of |= dict.fromkeys(filter(None, call), Task(node.op.kind))
+            after |= dict.fromkeys(filter(None, call), order.get(bias or node, order[node]))
+        elif node not in after:
+            after[node] = max((after[source] for source in sources[node]), default=-1)
+        for source in sources[node]:
+            readers[source].append(node)
+
+    generated = [node for node in nodes if node not in task_of]
+    for node in reversed(generated):  # what is inlined runs with its first reader
+        inlined = node.op.kind is Kind.POINTWISE and results.isdisjoint(node.outputs)
+        if inlined and readers[node] and not any(reader in task_of for reader in readers[node]):
+            after[node] = min(after[reader] for reader in readers[node])
+    for first in generated:
+        stack, task = [first], Task(Kind.POINTWISE)
+        while stack:
+            node = stack.pop()
+            if node not in task_of and after[node] == after[first]:
+                task_of[node] = task
+                stack += sources[node] + readers[node]
+    return task_of
+
+
+def _bytes(tensor: Tensor) -> int:
+    own = math.prod(tensor.placed.largest_shape()) * tensor.dtype.itemsize
+    node = tensor.node
+    if node is None or not is_free(node):
+        return own
+    return min(own, sum(map(_bytes, node.inputs)))
+
+
+def _seconds(
+    task: Task, users: Mapping[Tensor, list[Node]], results: set[Tensor], rates: Rates
+) -> float:
+    first = task.nodes[0]
+    if isinstance(op := first.op, Communicating):
+        mesh = op.source.mesh
+        assert mesh is not None and op.target.mesh is not None
+        if mesh == op.target.mesh:
+            ranks = mesh.group(int(mesh.ranks.flat[0]), op.mesh_axes)
+        else:
+            ranks = (*mesh.ranks.ravel().tolist(), *op.target.mesh.ranks.ravel().tolist())
+        return link_seconds(op.routine, ranks, op.nbytes(first.inputs[0].dtype), rates)
+
+    own = set(task.nodes)
+
+    def is_made(tensor: Tensor) -> bool:
+        node = tensor.node
+        return node in own or bool(node and is_free(node) and any(map(is_made, node.inputs)))
+
+    def leaves(tensor: Tensor) -> bool:
+        return tensor in results or any(
+            leaves(user.outputs[0]) if is_free(user) else user not in own for user in users[tensor]
+        )
+
+    moved = {t for node in task.nodes for t in node.inputs if not is_made(t)}
+    moved.update(t for node in task.nodes for t in node.outputs if leaves(t))
+    shapes = [tensor.placed.largest_shape() for tensor in first.inputs]
+    return kernel_seconds(sum(map(_bytes, moved)), rates, arithmetic_seconds(first, shapes, rates))

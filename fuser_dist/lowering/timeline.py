@@ -1,0 +1,84 @@
+"""When each step of a plan runs, by the cost model."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fuser_dist.codegen.target import Rates, Target
+from fuser_dist.lowering.buffers import Place
+from fuser_dist.lowering.cost import arithmetic_seconds, delay, kernel_seconds, link_seconds
+from fuser_dist.lowering.steps import Kernel, Start, Step
+from fuser_dist.lowering.transfer import Transfer
+
+
+class Span(NamedTuple):
+    """Seconds from the start of the plan. A `Wait` spans the time that compute stands still."""
+
+    step: Step
+    start: float
+    end: float
+
+
+def moved_bytes(places: Sequence[Place]) -> int:
+    """A broadcast counts as what it stretches."""
+    return sum(
+        min(math.prod(p.layout.shape), p.layout.span[1] - p.layout.span[0]) * p.dtype.itemsize
+        for p in places
+    )
+
+
+def transfer_bytes(start: Start) -> int:
+    return max(moved_bytes(start.reads), moved_bytes(start.writes))
+
+
+def transfer_seconds(transfer: Transfer, nbytes: int, rates: Rates) -> float:
+    ranks = transfer.group or transfer.sends + transfer.receives
+    return link_seconds(transfer.routine, ranks, nbytes, rates)
+
+
+def _seconds(kernel: Kernel, previous: Step | None, rates: Rates) -> float:
+    if isinstance(previous, Kernel) and previous.work is kernel.work:
+        return kernel_seconds(moved_bytes(kernel.scratch), rates)  # it finishes a reduction
+    shapes = [place.layout.shape for place in kernel.reads]
+    arithmetic = arithmetic_seconds(kernel.nodes[-1], shapes, rates)
+    # A kernel may read only a slice of a large operand.
+    largest = max((t.size for node in kernel.nodes for t in node.outputs), default=0)
+    is_library = kernel.scheduler in ("matmul", "attention")
+    read = sum(
+        moved_bytes([p]) if is_library else min(moved_bytes([p]), largest * p.dtype.itemsize)
+        for p in kernel.reads
+    )
+    return kernel_seconds(read + moved_bytes(kernel.writes), rates, arithmetic)
+
+
+def timeline(steps: Sequence[Step], rates: Rates, links: bool = True) -> list[Span]:
+    """Without `links`, transfers take no time."""
+    spans: list[Span] = []
+    ends: dict[Step, float] = {}
+    now = link = 0.0
+    for step in steps:
+        if isinstance(step, Start):
+            start = max(now, link)
+            seconds = transfer_seconds(step.transfer, transfer_bytes(step), rates)
+            link = ends[step] = start + seconds * links
+            spans.append(Span(step, start, link))
+            continue
+        if isinstance(step, Kernel):
+            seconds = _seconds(step, spans[-1].step if spans else None, rates)
+            end = now + seconds + delay(seconds, link - now, rates)
+        else:
+            end = max(now, ends[step.start])
+        spans.append(Span(step, now, end))
+        now = end
+    return spans
+
+
+def leave_room_for_transfers(steps: Sequence[Step], target: Target) -> None:
+    """Tells a GEMM to do without a transfer's multiprocessors, where waiting takes longer."""
+    share, link = target.rates.transfer_share, 0.0
+    for step, start, end in timeline(steps, target.rates):
+        if isinstance(step, Start):
+            link = end
+        elif isinstance(step, Kernel) and step.scheduler == "matmul":
+            if link - start > (end - start) * share * 1.001:
+                step.spare_multiprocessors = round(share * target.multiprocessors)
