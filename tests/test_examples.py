@@ -1,0 +1,99 @@
+"""Runs every example, and the Python blocks of each page of the manual, on real ranks."""
+
+import re
+import runpy
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+from tests.models.decoder_oracle import Oracle
+from tests.models.hub import require_hub
+from tests.models.small_checkpoints import small_checkpoint, write_tokenizer
+from tests.support import ROOT, mpiexec
+
+FINETUNE = ROOT / "examples" / "finetune.py"
+EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {FINETUNE})
+COLLECTIVES = {
+    "all_to_all_attention": ["alltoall", "alltoall"],
+    "expert_layer": ["alltoall", "alltoall"],
+    "tensor_parallel_mlp": ["allreduce"],
+}
+_BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    if "```python" in page.read_text()
+]
+
+
+def succeeds(ranks, *arguments):
+    done = mpiexec(ranks, *arguments, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_example(example):
+    """Each compares its result with NumPy's, and ends by printing its collectives."""
+    last = succeeds(4, example).stdout.splitlines()[-1]
+    assert last == f"collectives: {COLLECTIVES[example.stem]}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_page(page, tmp_path):
+    """A page's blocks run in order in one namespace, each at its line of the page."""
+    text, program = page.read_text(), f"import os; os.chdir({str(tmp_path)!r})"
+    blocks = list(_BLOCK.finditer(text))
+    assert len(blocks) == text.count("```python")
+    if "Checkpoint(" in text:
+        require_hub()
+    for block in blocks:
+        program += "\n" * (text.count("\n", 0, block.start(2)) - program.count("\n"))
+        program += textwrap.dedent(block[2])
+    script = tmp_path / f"page_{page.stem}.py"
+    script.write_text(program)
+    succeeds(4, script)
+
+
+def test_finetune_follows_pytorch_and_resumes_on_another_mesh(tmp_path):
+    pytest.importorskip("tqdm")
+    oracle = Oracle(*small_checkpoint(tmp_path / "model", "llama"))
+    tokenizer, text = write_tokenizer(tmp_path / "model"), "Größe zählt.\nSize counts.\n" * 9
+    (tmp_path / "text.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    tokens, batches = np.array(tokenizer.encode(text).ids), []
+    for step in range(20):
+        starts = np.random.default_rng([0, step]).integers(len(tokens) - 16, size=4)
+        windows = np.array([tokens[start : start + 17] for start in starts])
+        batches.append((windows[:, :-1], windows[:, 1:]))
+
+    def losses(ranks, *options):
+        places = "--model", tmp_path / "model", "--text", tmp_path / "text.txt"
+        common = "--output", tmp_path / "tuned", "--length", 16, "--rate", 3e-3
+        done = succeeds(ranks, FINETUNE, *places, *common, *options)
+        assert "100%" in done.stderr
+        return [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", done.stdout)]
+
+    got = losses(4, "--steps", 10, "--data-parallel", 2, "--stored") + losses(3, "--steps", 20)
+    np.testing.assert_allclose(got, oracle.train(batches, 3e-3), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (b"short", (), "has 5 tokens, too few for --length 128"),
+        (b"\xff\xfeh\0i\0", (), "is not UTF-8"),
+        (b"a" * 200, ("--data-parallel", 2), "2 does not divide the 1 ranks"),
+    ],
+    ids=["short", "encoding", "mesh"],
+)
+def test_finetune_names_bad_input(tmp_path, monkeypatch, text, options, message):
+    pytest.importorskip("tqdm")
+    small_checkpoint(tmp_path, "llama")
+    write_tokenizer(tmp_path)
+    (tmp_path / "text.txt").write_bytes(text)
+    places = "--model", tmp_path, "--text", tmp_path / "text.txt", "--output", tmp_path / "tuned"
+    monkeypatch.setattr(sys, "argv", list(map(str, [FINETUNE, *places, *options])))
+    with pytest.raises(SystemExit, match=message):
+        runpy.run_path(FINETUNE, run_name="__main__")
