@@ -8,14 +8,19 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import fuser_dist as fuser
 from fuser_dist.runtime.backend import backend_name
+from tests.emulation import emulate
 
 ROOT = Path(__file__).parent.parent
 BACKEND = backend_name(os.environ.get("FUSER_DIST_BACKEND"))
 BF16 = np.dtype(ml_dtypes.bfloat16)
 TOLERANCE = {"float64": 1e-10, "float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}
+
+if os.environ.get("FUSER_DIST_EMULATE"):
+    emulate(pytest.MonkeyPatch())
 
 
 def host(local):

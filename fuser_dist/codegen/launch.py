@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from fuser_dist.ir.domains import IterDomain
-from fuser_dist.ir.dtypes import DType
+from fuser_dist.ir.dtypes import INT32, DType
 
 
 class Pointer(NamedTuple):
@@ -33,7 +33,13 @@ class Report(NamedTuple):
     node: int
 
 
-Argument: TypeAlias = Pointer | Number | Constant | Report
+class Workers(NamedTuple):
+    """How many blocks or clusters the persistent launch before this one had."""
+
+    dtype: DType = INT32
+
+
+Argument: TypeAlias = Pointer | Number | Constant | Report | Workers
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,25 +1,31 @@
 """Picks library calls for one rank's program, and writes out the ops that no library serves."""
 
+import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from fuser_dist.codegen.target import Target
 from fuser_dist.ir.dtypes import FLOATS, HALVES
-from fuser_dist.ir.fusion import Builder, Fusion, rewrite
+from fuser_dist.ir.fusion import Builder, Fusion, current_builder, emit, rewrite
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.lowering.gemm import Gemm, emit_gemm, epilogue
 from fuser_dist.ops.attending import Attention
 from fuser_dist.ops.contraction import Contract
+from fuser_dist.ops.creation import Table
 
 
 def choose_libraries(fusion: Fusion, target: Target) -> Fusion:
-    def expand_attention(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
-        lacking = isinstance(node.op, Attention) and not _has_attention(target, inputs)
-        return node.op.composite(*inputs) if lacking else None
+    def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
+        if not isinstance(node.op, Attention):
+            return None
+        if not _has_attention(target, inputs):
+            return node.op.composite(*inputs)
+        return _with_own_draws(node.op, inputs) if node.op.dropout_p else None
 
-    if any(
-        isinstance(n.op, Attention) and not _has_attention(target, n.inputs) for n in fusion.nodes
-    ):
-        fusion = rewrite(fusion, expand_attention)
+    if target.backend != "cpu" and any(isinstance(node.op, Attention) for node in fusion.nodes):
+        fusion = rewrite(fusion, visit)
     return _with_gemms(fusion, target)
 
 
@@ -27,8 +33,17 @@ def _has_attention(target: Target, inputs: Sequence[Tensor]) -> bool:
     """The limits of cuDNN. Forward and backward must get the same answer."""
     q, k, v = inputs[:3]
     sizes_fit = all(size % 8 == 0 and size <= 128 for size in (q.shape[3], v.shape[3]))
-    fits = target.arch >= 80 and q.dtype in HALVES and sizes_fit and min(q.shape[2], k.shape[2]) > 1
-    return fits or target.backend == "cpu"
+    return target.arch >= 80 and q.dtype in HALVES and sizes_fit and min(q.shape[2], k.shape[2]) > 1
+
+
+def _with_own_draws(op: Attention, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """cuDNN numbers its random draws itself, from an offset that follows the seed.
+
+    The offset tells streams and shards apart, in place of the operands that do so for us.
+    """
+    offset = int.from_bytes(hashlib.blake2b(repr(op.salt).encode(), digest_size=7).digest()) * 4
+    table = emit(Table((), np.int64(offset).tobytes()))
+    return current_builder().emit(replace(op, salt=()), *inputs[:4], table, *inputs[6:])
 
 
 def _with_gemms(fusion: Fusion, target: Target) -> Fusion:
@@ -37,7 +52,7 @@ def _with_gemms(fusion: Fusion, target: Target) -> Fusion:
     # A contraction is emitted where its bias is added, since only there the bias is known.
     waiting: dict[Node, tuple[Node, Node | None]] = {}
 
-    def emit(node: Node, bias: Node | None, gelu: Node | None) -> None:
+    def emit_call(node: Node, bias: Node | None, gelu: Node | None) -> None:
         assert isinstance(node.op, Contract)
         value = (bias or node).outputs[0]
         keeps = gelu is not None and (value in results or len(users[value]) > 1)
@@ -51,7 +66,7 @@ def _with_gemms(fusion: Fusion, target: Target) -> Fusion:
         for node in fusion.nodes:
             builder.site = node.site
             if node in waiting:
-                emit(waiting[node][0], node, waiting[node][1])
+                emit_call(waiting[node][0], node, waiting[node][1])
             elif isinstance(node.op, Contract) and (
                 node.op.dtype in FLOATS or target.backend == "cpu"
             ):
@@ -59,7 +74,7 @@ def _with_gemms(fusion: Fusion, target: Target) -> Fusion:
                 if bias:
                     waiting[bias] = node, gelu
                 else:
-                    emit(node, None, gelu)
+                    emit_call(node, None, gelu)
             elif not node.outputs or node.outputs[0] not in new:
                 inputs = [new[tensor] for tensor in node.inputs]
                 made = None if isinstance(node.op, Attention) else node.op.composite(*inputs)

@@ -6,6 +6,7 @@ from fuser_dist.codegen.patterns import Pattern, compose, everywhere, operand_pa
 from fuser_dist.codegen.segment import Root
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.ops.boundary import KernelEnd
 from fuser_dist.ops.indexing import Scatter
 
 _WORTH_SHARING = 32  # instructions: dearer values with several uses are computed once
@@ -41,6 +42,7 @@ def find_roots(
         leaves = frozenset[Tensor]().union(*(part[2] for part in parts))
         is_root = (
             result in places
+            or isinstance(node.op, KernelEnd)
             or node.op.kind in (Kind.REDUCTION, Kind.CONSTRAINED)
             or depth > _DEEPEST
             or cost > _DEAREST

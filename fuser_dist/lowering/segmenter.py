@@ -13,6 +13,7 @@ from fuser_dist.codegen.target import Target
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.lowering.layouts import BARRIERS, Arrangement
 from fuser_dist.lowering.roots import find_roots
+from fuser_dist.ops.boundary import KernelEnd
 
 _SIBLINGS_TRIED = 4
 
@@ -99,7 +100,10 @@ def _try_merge(early: _Group, late: _Group, order: dict[Node, int], target: Targ
     sources = {group.current() for group in late.sources} - {early, late}
     readers = {group.current() for group in early.readers} - {early, late}
     roots = sorted(early.roots + late.roots, key=lambda root: order[root.node])
+    ends = {root.node.outputs[0] for root in roots if isinstance(root.node.op, KernelEnd)}
     try:
+        if ends and any(not ends.isdisjoint(root.reads) for root in roots):
+            raise Refusal("the program ends a kernel between them")
         if early.node.site.phase != late.node.site.phase and early.epoch != late.epoch:
             raise Refusal("they belong to forward and to backward")
         if all(source.ready <= early.time for source in sources):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import fuser_dist as fuser
-from fuser_dist.models.block import SIZES, abstract_inputs
+from fuser_dist.models.block import SIZES, abstract_inputs, block
 from fuser_dist.testing import run_ranks
-from tests.models.block_oracle import PLAIN, block_data, check_block, run_block, step
+from tests.models.block_oracle import PLAIN, block_data, check_block, run_block
 from tests.support import BF16, assert_close, kinds, mesh_of
 
 DROPPING = replace(PLAIN, residual_dropout=0.3)
@@ -49,10 +49,11 @@ def test_every_mesh_drops_the_same_elements():
         fuser.tree_map(assert_close, gathered(mesh, parallel), wanted)
 
 
-def gpt3_plans(ranks, parallel):
+def gpt3_plans(ranks, parallel, overlap=True):
     config = SIZES["gpt3"]
     inputs = abstract_inputs(config, mesh_of(ranks), parallel, 1, BF16)
-    return fuser.vjp_plans(step, *inputs, 0, config, rank=0, backend="cpu")
+    serial = fuser.jit(block, static_argnames="config", overlap=overlap)
+    return fuser.vjp_plans(serial, *inputs, 0, config, rank=0, backend="cuda")
 
 
 @pytest.mark.parametrize("ranks", [2, 8])
@@ -72,7 +73,7 @@ def test_sequence_parallel_gathers_and_scatters_twice_each_way(ranks):
 
 @both_ways
 def test_bias_dropout_residual_and_norm_are_one_kernel(parallel):
-    forward, _ = gpt3_plans(8, parallel)
+    forward, _ = gpt3_plans(8, parallel, overlap=False)
     generated = [k for k in forward.kernels if k.scheduler == "normalization"]
     assert len(generated) == 2
     assert {"randombits", "add", "rsqrt"} <= {node.op.name for node in generated[1].nodes}

@@ -1,0 +1,55 @@
+// Reductions across threads. Each combines in a fixed order, and gives all its threads one result.
+constexpr uint32 WARP = 0xffffffffu;
+
+// Over the lanes whose numbers differ only in the bits from LOW up to, but without, HIGH.
+template <typename Op, int LOW, int HIGH, typename T> DEVICE T over_lanes(T value) {
+#pragma unroll
+  for (int bit = LOW; bit < HIGH; bit *= 2) value = Op::of(value, T(__shfl_xor_sync(WARP, +value, bit)));
+  return value;
+}
+
+// The WARPS warps in each of BLOCKS blocks leave their values in every block's `slots`, and after
+// a barrier each `collect`s them.
+template <int WARPS, int BLOCKS, typename T> DEVICE void post(T* slots, T value, int block) {
+  const int lane = threadIdx.x % 32;
+  T* slot = slots + block * WARPS + threadIdx.x / 32;
+  if (lane < BLOCKS) *(BLOCKS > 1 ? in_block(slot, lane) : slot) = value;
+}
+
+template <typename Op, int COUNT, typename T> DEVICE T collect(const T* slots, T value) {
+  if constexpr (COUNT <= 8) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) value = Op::of(value, slots[i]);
+    return value;
+  } else {
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 32)
+      if (i + threadIdx.x % 32 < COUNT) value = Op::of(value, slots[i + threadIdx.x % 32]);
+    return over_lanes<Op, 1, 32>(value);
+  }
+}
+
+// Combines the N values of the threads that share threadIdx.x, in a block of X by Y threads.
+// X is a power of two below 32, or a multiple of 32. `slots` holds N values for each warp or line.
+template <typename Op, int X, int Y, int N, typename T> DEVICE void over_y(T* values, T* slots) {
+  constexpr int IN_WARP = X < 32 ? 32 / X : 1, PARTS = Y / IN_WARP;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = over_lanes<Op, X, 32>(values[i]);
+  if constexpr (PARTS > 1) {
+    __syncthreads();
+    if (threadIdx.y % IN_WARP == 0) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) slots[(threadIdx.y / IN_WARP * N + i) * X + threadIdx.x] = values[i];
+    }
+    __syncthreads();
+    for (int i = threadIdx.y; i < N; i += Y) {
+      T total = slots[i * X + threadIdx.x];
+#pragma unroll
+      for (int part = 1; part < PARTS; ++part) total = Op::of(total, slots[(part * N + i) * X + threadIdx.x]);
+      slots[i * X + threadIdx.x] = total;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = slots[i * X + threadIdx.x];
+  }
+}

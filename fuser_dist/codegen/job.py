@@ -1,0 +1,35 @@
+"""`Job`: what a scheduler is given."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fuser_dist.codegen.indexer import Indexer
+from fuser_dist.codegen.patterns import Pattern
+from fuser_dist.codegen.segment import Segment
+from fuser_dist.codegen.target import Target
+from fuser_dist.ir.factors import Shape
+from fuser_dist.ir.index import Index, reindex, unflatten
+from fuser_dist.ir.layout import Layout
+
+
+class Job(NamedTuple):
+    segment: Segment
+    layouts: Sequence[Layout]  # of the inputs, then the outputs
+    target: Target
+    in_place: bool = False  # whether an output overwrites an input
+
+    def indexer(self, width: int) -> Indexer:
+        return Indexer(self.segment, self.layouts, width, self.in_place)
+
+    @property
+    def first_scratch(self) -> int:
+        return len(self.layouts)
+
+
+def element_at(space: Pattern, row: Index, column: Index, shape: Shape) -> tuple[Index, ...]:
+    """The index, in a tensor of `shape` that fills `space`, of one column of one row."""
+    digits = {
+        flag: iter(unflatten(index, [extent for extent, present in space if present == flag]))
+        for flag, index in ((True, row), (False, column))
+    }
+    return reindex([next(digits[present]) for _, present in space], [n for n, _ in space], shape)

@@ -1,0 +1,135 @@
+"""`RowProgram`: a segment that reduces rows, as sweeps over a row with reductions between them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fuser_dist.codegen.indexer import Store
+from fuser_dist.codegen.job import Job, element_at
+from fuser_dist.codegen.patterns import Pattern, size_of
+from fuser_dist.codegen.segment import Level
+from fuser_dist.codegen.sweep import Task, Work, is_early_load
+from fuser_dist.codegen.values import LANE, Packed, Value, identity_literal, reachable, value_type
+from fuser_dist.ir.dtypes import DType, compute_dtype
+from fuser_dist.ir.index import unflatten
+from fuser_dist.ir.nodes import Node
+from fuser_dist.ops.reduction import Reduce
+
+MOVING = {"row", "column"}
+
+
+class Total(NamedTuple):
+    """A reduction's running result."""
+
+    name: str
+    node: Node
+    operand: Value
+
+    @property
+    def dtype(self) -> DType:
+        return compute_dtype(self.node.outputs[0].dtype)
+
+    @property
+    def ctype(self) -> str:
+        return value_type(self.dtype)
+
+    @property
+    def operator(self) -> str:
+        return str(self.node.op.combine).capitalize()  # type: ignore[attr-defined]
+
+    @property
+    def identity(self) -> str:
+        return identity_literal(self.operator.lower(), self.dtype)
+
+    def task(self, subscript: str = "", condition: str = "") -> Task:
+        own = self.name + subscript
+        return Task(f"{condition}{own} = {self.operator}::of({own}, {{0}});", self.operand)
+
+
+class RowProgram:
+    """With `partials`, it only finishes: those reductions read the scratch arrays at these places,
+    a row of `space` for each part, and only the roots of their level are computed."""
+
+    def __init__(
+        self, job: Job, space: Pattern, outer: bool, width: int, partials: Mapping[Node, int]
+    ) -> None:
+        indexer = self.indexer = job.indexer(width)
+        self.outer, rows, columns = outer, size_of(space), size_of(space, False)
+        self.rows, self.columns = (rows // width, columns) if outer else (rows, columns // width)
+        row, column = indexer.variable("row", self.rows), indexer.variable("column", self.columns)
+        if outer:
+            row = row * width + indexer.lanes()
+        else:
+            column = column * width + indexer.lanes()
+        self.row, self.column = row, column
+        self.totals: list[Total] = []
+        self.sums: list[Total] = []  # over the rows
+        self.row_stores: list[Store] = []
+        self._stores: list[Store] = []
+        self._elements: dict[Value, DType] = {}
+
+        levels = dict(zip(job.segment.roots, job.segment.frame.levels, strict=True))
+        finished = {levels[node] for node in partials}
+        for node, level in levels.items():
+            result = node.outputs[0]
+            if partials and level not in finished:
+                continue
+            level, value = Level.ROW if partials else level, None
+            if isinstance(node.op, Reduce):
+                if partials:
+                    dtype, at = compute_dtype(result.dtype), column * rows + row
+                    operand = indexer.load(partials[node], dtype, at, rows * columns)
+                else:
+                    operand = indexer.read(
+                        node.inputs[0], element_at(space, row, column, node.inputs[0].shape)
+                    )
+                total = Total(f"total{len(self.totals) + len(self.sums)}", node, operand)
+                (self.totals if level is Level.ROW else self.sums).append(total)
+                name, loops = (
+                    (f"{total.name}[{LANE}]", ["row", LANE]) if outer else (total.name, ["row"])
+                )
+                value = indexer.named(name, loops, operand.stage + 1)
+            if level is Level.ROW:
+                self.row_stores += indexer.define(result, unflatten(row, result.shape), value)
+            elif level is Level.ELEMENT:
+                self._stores += indexer.define(result, element_at(space, row, column, result.shape))
+                own = indexer.roots[result] = indexer.rounded(indexer.roots[result], result.dtype)
+                self._elements[own] = result.dtype
+        stages = [t.operand.stage for t in self.totals + self.sums] + [
+            s.value.stage for s in self._stores
+        ]
+        self.sweeps = [self._work(stage) for stage in range(max(stages) + 1)]
+        self._find_held()
+
+    def totals_of(self, stage: int) -> list[Total]:
+        return [total for total in self.totals if total.operand.stage == stage]
+
+    def _work(self, stage: int) -> Work:
+        tasks = [total.task(f"[{LANE}]" * self.outer) for total in self.totals_of(stage)]
+        tasks += [
+            t.task(f"[i][{LANE}]", "if (live) ") for t in self.sums if t.operand.stage == stage
+        ]
+        return Work([store for store in self._stores if store.value.stage == stage], tasks)
+
+    def _find_held(self) -> None:
+        """`loads` and `kept`, by the sweep that makes each, are what an on-chip row consists of."""
+        made: dict[Value, int] = {}
+        self.loads: list[Value] = []
+        self.kept: list[dict[Value, Packed]] = [{} for _ in self.sweeps]
+        self.of_the_row: list[Value] = []  # loads that can start as soon as the row is known
+        varies = MOVING | ({LANE} if self.indexer.width > 1 else set())
+
+        for stage, work in enumerate(self.sweeps):
+            earlier = set(made)
+            stops = lambda v, earlier=earlier: v in earlier or is_early_load(v, MOVING)  # noqa: E731
+            fresh = [v for v in self._elements if v.unrounded in work.values]
+            for value in reachable(fresh + work.values, stops):
+                if value in earlier:
+                    self.kept[made[value]][value] = Packed(
+                        self._elements[value], self.indexer.width
+                    )
+                elif value in self._elements and varies <= value.loops:
+                    made[value] = stage
+                elif is_early_load(value, MOVING) and value not in self.loads:
+                    self.loads.append(value)
+                elif is_early_load(value, {"row"}) and "column" not in value.loops:
+                    self.of_the_row.append(value)

@@ -1,0 +1,165 @@
+"""How a kernel that reduces rows spreads them over the machine. These are its heuristics."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from fuser_dist.codegen.sweep import ceil_div, power_of_two
+from fuser_dist.codegen.target import Target
+
+MOST_THREADS = 512
+BLOCK = 128  # threads, where rows are short enough to share a block
+BYTES_IN_FLIGHT = 64  # of one thread that streams through a row
+HELD_REGISTERS = 32  # that one thread spends on its part of a row
+HELD_ELEMENTS = 32
+SUMS_PER_THREAD = 80
+BLOCKS_SHARING = 3  # one multiprocessor's shared memory, so that one loads while others compute
+
+
+class Hold(Enum):
+    """Where a row stays between its sweeps."""
+
+    REGISTERS = "registers"
+    SHARED = "shared"
+    NOWHERE = "nowhere"  # each sweep reads it again
+
+
+class Rows(NamedTuple):
+    """The problem. `rows` and `columns` count vectors on the side that the lanes run along."""
+
+    rows: int
+    columns: int
+    width: int
+    outer: bool  # the lanes and neighbouring threads work on neighbouring rows
+    sweeps: int
+    loaded: int  # bytes of one vector of each input
+    held: int  # and with the results that later sweeps use
+    held_registers: int
+    sums: int  # over the rows, beside the reductions of each
+    may_split: bool
+
+
+class RowShape(NamedTuple):
+    along: int  # threads of a block that share a row
+    across: int  # rows that a block works on at once
+    items: int  # vectors that a thread takes at once
+    hold: Hold
+    parts: int = 1  # blocks that share a row
+    clustered: bool = False  # they form a cluster; else a second kernel combines their results
+    streams: bool = False  # a thread takes `items` again and again until the row ends
+    stages: int = 1  # with 2, a block walks many rows and fetches the next while it works
+    resident: int = 1  # blocks that must fit one multiprocessor's registers
+
+
+def choose_shape(rows: Rows, target: Target) -> RowShape:
+    if rows.outer:
+        return _outer(rows, target)
+    if rows.sums:
+        return _with_sums(rows, target)
+    held = _in_registers(rows, target) or _in_shared(rows, target) if rows.sweeps > 1 else None
+    return held or _streaming(rows, target)
+
+
+def _spread(columns: int, items: int) -> tuple[int, int, int]:
+    """Threads along, rows across and items, for at most `items` a thread and few idle threads."""
+
+    def threads(count: int) -> int:
+        need = ceil_div(columns, count)
+        return power_of_two(need) if need < 32 else ceil_div(need, 32) * 32
+
+    least = threads(items)
+    choices = [
+        n for n in range(ceil_div(items, 2), items + 1) if threads(n) <= max(least, MOST_THREADS)
+    ]
+    # A warp should read whole 128-byte lines.
+    along = max(
+        threads(min(choices, key=lambda n: (threads(n) * n, -n))), min(8, power_of_two(columns))
+    )
+    return along, max(1, BLOCK // along), ceil_div(columns, along)
+
+
+def _filling(rows: Rows, target: Target) -> int:
+    """The most items a thread can take while there are still threads for the whole device."""
+    return max(1, rows.rows * rows.columns // (target.multiprocessors * 1024))
+
+
+def _in_registers(rows: Rows, target: Target) -> RowShape | None:
+    most = max(1, min(HELD_REGISTERS // max(rows.held_registers, 1), HELD_ELEMENTS // rows.width))
+    need = ceil_div(rows.columns, MOST_THREADS)
+    if need > most:
+        return None
+    along, across, items = _spread(rows.columns, max(need, min(most, _filling(rows, target))))
+    return RowShape(along, across, items, Hold.REGISTERS)
+
+
+def _clusters(target: Target) -> list[int]:
+    return [parts for parts in (1, 2, 4, 8) if parts <= target.largest_cluster]
+
+
+def _in_shared(rows: Rows, target: Target) -> RowShape | None:
+    for sharing in range(BLOCKS_SHARING, 0, -1):
+        for parts in _clusters(target):
+            threads = 1024 if sharing == 1 else 512
+            along, across, items = _spread(
+                ceil_div(rows.columns, parts), ceil_div(rows.columns, parts * threads)
+            )
+            if along * across * items * rows.held + 2048 <= target.shared_bytes // sharing:
+                return RowShape(
+                    along,
+                    across,
+                    items,
+                    Hold.SHARED,
+                    parts,
+                    parts > 1,
+                    resident=sharing if sharing < 3 else 2,
+                )
+    return None
+
+
+def _with_sums(rows: Rows, target: Target) -> RowShape:
+    """A thread keeps its columns for all rows, and so its sums in registers."""
+    for stages, hold in ((2, Hold.SHARED), (1, Hold.SHARED), (1, Hold.NOWHERE)):
+        for parts in _clusters(target):
+            columns = ceil_div(rows.columns, parts)
+            most = max(ceil_div(columns, MOST_THREADS), ceil_div(16, rows.width))
+            along, _, items = _spread(columns, most)
+            along = max(along, 32) if parts > 1 else along
+            across = max(1, 256 // along)
+            nbytes = along * across * items * (rows.held + (stages - 1) * rows.loaded)
+            fits = hold is Hold.NOWHERE or nbytes + 16384 <= target.shared_bytes
+            shape = RowShape(along, across, items, hold, parts, parts > 1, stages=stages)
+            if fits and items * rows.width * rows.sums <= SUMS_PER_THREAD:
+                return shape
+    return shape
+
+
+def _items_in_flight(rows: Rows) -> int:
+    return max(1, min(BYTES_IN_FLIGHT // max(rows.loaded, 1), 16))
+
+
+def _parts(rows: Rows, blocks: int, taken: int, target: Target) -> int:
+    """Into how many parts to split each row, if `blocks` take `taken` of its vectors at once."""
+    wanted = 4 * target.multiprocessors
+    if not rows.may_split or 2 * blocks > wanted or rows.columns < 8 * taken:
+        return 1
+    return min(wanted // blocks, rows.columns // (2 * taken))
+
+
+def _streaming(rows: Rows, target: Target) -> RowShape:
+    items = min(_items_in_flight(rows), _filling(rows, target) * 2)
+    most = 1024 if rows.sweeps > 1 else 256
+    if rows.columns <= items * most:
+        along, across, items = _spread(rows.columns, items)
+        return RowShape(along, across, items, Hold.NOWHERE, streams=True)
+    parts = _parts(rows, rows.rows, most * items, target)
+    return RowShape(most, 1, items, Hold.NOWHERE, parts, streams=True)
+
+
+def _outer(rows: Rows, target: Target) -> RowShape:
+    items = min(_items_in_flight(rows), rows.columns)
+    if rows.columns <= 4 * items or rows.rows >= 1024 * target.multiprocessors:
+        across = min(256, ceil_div(rows.rows, 32) * 32)
+        return RowShape(1, across, items, Hold.NOWHERE, streams=True)
+    across = min(32 if rows.may_split else 8, power_of_two(rows.rows))
+    along = max(32 // across, min(256 // across, power_of_two(rows.columns // items)))
+    parts = _parts(rows, ceil_div(rows.rows, across), along * items, target)
+    return RowShape(along, across, items, Hold.NOWHERE, parts, streams=True)

@@ -1,0 +1,313 @@
+"""Reduction and normalization: threads sweep over a row, and combine their totals between sweeps.
+
+Totals that span blocks which are no cluster go to scratch memory, and a second kernel finishes
+them. So every sum has a fixed order.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+
+from fuser_dist.codegen.indexer import Indexer
+from fuser_dist.codegen.job import Job
+from fuser_dist.codegen.launch import Code, Launch, Workers
+from fuser_dist.codegen.loop_nest import LoopNest
+from fuser_dist.codegen.patterns import Pattern, size_of
+from fuser_dist.codegen.printer import Printer
+from fuser_dist.codegen.schedulers.row_program import MOVING, RowProgram, Total
+from fuser_dist.codegen.schedulers.row_shape import Hold, Rows, choose_shape
+from fuser_dist.codegen.segment import Level
+from fuser_dist.codegen.sweep import (
+    Work,
+    ceil_div,
+    do_lanes,
+    large_accesses,
+    load_ahead,
+    vector_loads,
+    widest,
+)
+from fuser_dist.codegen.values import LANE, Packed, Value
+from fuser_dist.ir.nodes import Node
+from fuser_dist.mesh.parallel_type import ParallelType as P
+
+_MOST_WORKERS = 4  # persistent blocks on one multiprocessor
+
+
+def schedule(job: Job) -> Code:
+    frame = job.segment.frame
+    first = _Kernel(job, frame.space, {})
+    launch = first.launch(job.segment.scheduler)
+    if not first.unfinished:
+        return Code((launch,))
+    count, length = first.partial_shape
+    partials = {total.node: job.first_scratch + i for i, total in enumerate(first.unfinished)}
+    second = _Kernel(job, ((count, False), (length, True)), partials, first.persistent)
+    scratch = tuple((count * length, total.dtype) for total in first.unfinished)
+    return Code((launch, second.launch("reduction")), scratch)
+
+
+def _runs_across_rows(job: Job, space: Pattern, partials: Mapping[Node, int]) -> bool:
+    """Whether more of the memory is contiguous from row to row than along a row."""
+    if size_of(space) == 1 or (Level.COLUMN in job.segment.frame.levels and not partials):
+        return False
+    indexer = RowProgram(job, space, False, 1, partials).indexer
+    votes = sum(
+        access.dtype.itemsize * (("row" in atom.loops) - ("column" in atom.loops))
+        for access in large_accesses(indexer, size_of(space) * size_of(space, False))
+        for atom, stride in access.address.terms.items()
+        if abs(stride) == 1 and "column" in access.address.loops
+    )
+    return votes > 0 if votes else space[-1][1]
+
+
+class _Kernel:
+    def __init__(
+        self, job: Job, space: Pattern, partials: Mapping[Node, int], after_workers: bool = False
+    ) -> None:
+        outer = _runs_across_rows(job, space, partials)
+
+        def attempt(width: int) -> tuple[Indexer, RowProgram]:
+            program = RowProgram(job, space, outer, width, partials)
+            return program.indexer, program
+
+        size = size_of(space) * size_of(space, False)
+        fixed = after_workers and not outer  # the number of columns is known only at launch
+        indexer, program = widest(
+            attempt, size, lambda w: size_of(space, outer) % w == 0 and not fixed
+        )
+        self.job, self.indexer, self.program, self.out = job, indexer, program, Printer(indexer)
+        loaded = [load.packed.nbytes for load in program.loads if load.packed]
+        held = loaded + [packed.nbytes for kept in program.kept for packed in kept.values()]
+        problem = Rows(
+            *(program.rows, program.columns, indexer.width, outer, len(program.sweeps)),
+            *(sum(loaded), sum(held), sum(ceil_div(n, 4) for n in held), len(program.sums)),
+            may_split=len(program.sweeps) == 1 and not partials,
+        )
+        shape = self.shape = choose_shape(problem, job.target)
+        self.cluster = shape.parts if shape.clustered else 1
+        self.persistent = bool(program.sums) or shape.stages > 1
+        self.groups = ceil_div(program.rows, shape.across)
+        if self.persistent:
+            self.groups = min(
+                self.groups, _MOST_WORKERS * job.target.multiprocessors // self.cluster
+            )
+        self.split = shape.parts > self.cluster
+        self.unfinished = program.totals if self.split else program.sums
+        self.partial_shape = (
+            (shape.parts, size_of(space)) if self.split else (self.groups, size_of(space, False))
+        )
+        self.along, self.across = ("y", "x") if outer else ("x", "y")
+        self.rows = indexer.number(program.rows)
+        if after_workers:
+            self.columns = indexer.parameter("int", Workers()).form
+        else:
+            self.columns = (
+                indexer.number(program.columns) if shape.streams else str(program.columns)
+            )
+
+    def launch(self, scheduler: str) -> Launch:
+        out, shape, program = self.out, self.shape, self.program
+        part = "blockIdx.y" if self.split else f"blockIdx.x % {self.cluster}"
+        out.line(
+            f"const int part = {part}, thread = threadIdx.y * blockDim.x + threadIdx.x;",
+            f"const index_t worker = blockIdx.x / {self.cluster};",
+            *(["announce_to_cluster();"] if self.cluster > 1 else []),
+        )
+        for total in program.sums:
+            self._start(total, shape.items, self.indexer.width)
+        fetched = {
+            load: self._slots(load.packed, shape.stages)
+            for load in program.loads
+            if load.packed and shape.hold is Hold.SHARED
+        }
+        if shape.stages > 1:
+            self._fetch(fetched, "worker", "0")
+        step, groups = (
+            f"gridDim.x / {self.cluster}",
+            f"({self.rows} + {shape.across - 1}) / {shape.across}",
+        )
+        walk = (
+            f"for (index_t group = worker, turn = 0; group < {groups}; group += {step}, turn ^= 1)"
+        )
+        with out.scope(walk if self.persistent else "", ["row"]):
+            if not self.persistent:
+                out.line("const index_t group = worker, turn = 0;")
+            self._declare_row("group")
+            if shape.stages > 1:
+                self._fetch(fetched, f"group + {step}", "turn ^ 1", groups)
+            elif fetched:
+                self._fetch(fetched, "group", "0")
+            self._row(fetched)
+        self._write_sums()
+        return out.launch(scheduler, self._nest(), self.cluster, self.persistent, shape.resident)
+
+    def _nest(self) -> LoopNest:
+        shape, program, width = self.shape, self.program, self.indexer.width
+        lanes = [(width, P.Vectorize)]
+        of_rows, of_columns = (lanes, []) if program.outer else ([], lanes)
+        extents = [
+            n * (width if own else 1)
+            for n, own in ((program.rows, of_rows), (program.columns, of_columns))
+        ]
+        nest = LoopNest(self.job.segment, extents, reduced=1)
+        across, along = P("TID" + self.across), P("TID" + self.along)
+        nest.tile(0, P.Serial, (self.groups, P.BIDx), (shape.across, across), *of_rows)
+        parts = (shape.parts, P.BIDy if self.split else P.BIDx)
+        nest.tile(1, P.Serial, parts, (shape.items, P.Group), (shape.along, along), *of_columns)
+        return nest
+
+    def _declare_row(self, group: str) -> None:
+        """Threads past the last row repeat it, so that all take part in every barrier."""
+        self.out.line(
+            f"const index_t wanted = ({group}) * {self.shape.across} + int(threadIdx.{self.across});",
+            f"const bool live = {'true' if self.shape.across == 1 else f'wanted < {self.rows}'};",
+            f"const index_t row = live ? wanted : {self.rows} - 1;",
+        )
+
+    @contextmanager
+    def _items(self) -> Iterator[None]:
+        shape, out = self.shape, self.out
+        first = "first" if shape.streams else f"part * {shape.items * shape.along}"
+        whole = (
+            self.program.columns - (shape.parts - 1) * shape.items * shape.along
+        ) // shape.along
+        inside = f"column < {self.columns}"
+        with out.unrolled("i", shape.items):
+            out.line(
+                f"const index_t column = {first} + i * {shape.along} + int(threadIdx.{self.along});"
+            )
+            with out.scope(
+                f"if ({inside if shape.streams else f'i < {whole} || {inside}'})", ["column"]
+            ):
+                yield
+
+    def _slots(self, packed: Packed, stages: int = 1) -> str:
+        """An array for one value of each item; `{0}` stands for the stage."""
+        shape, threads = self.shape, self.shape.along * self.shape.across
+        if shape.hold is Hold.REGISTERS:
+            name = self.out.fresh("held")
+            self.out.line(f"{packed} {name}[{shape.items}];")
+            return f"{name}[i]"
+        # Each thread reads only what it wrote, so these need no barrier.
+        name = self.out.shared(str(packed), stages * shape.items * threads * packed.nbytes)
+        return f"{name}[(({{0}}) * {shape.items} + i) * {threads} + thread]"
+
+    def _fetch(self, slots: Mapping[Value, str], group: str, stage: str, groups: str = "") -> None:
+        out = self.out
+        with out.scope(f"if ({group} < {groups})" if groups else "", ["row"]):
+            self._declare_row(group)
+            with self._items():
+                for load, slot in slots.items():
+                    if len(load.operands) > 1:
+                        out.line(f"{slot.format(stage)} = {out.name(load)};")
+                    else:
+                        out.line(f"fetch({slot.format(stage)}, {out.name(load.operands[0])});")
+        out.line("close_copies();")
+
+    def _start(self, total: Total, *extents: int) -> None:
+        out, counters = self.out, "ab"[: len(extents)]
+        out.line(f"{total.ctype} {total.name}{''.join(f'[{n}]' for n in extents)};")
+        loops = "".join(
+            f"\n#pragma unroll\nfor (int {c} = 0; {c} < {n}; ++{c})"
+            for c, n in zip(counters, extents, strict=True)
+        )
+        subscripts = "".join(f"[{c}]" for c in counters)
+        out.line(*f"{loops} {total.name}{subscripts} = {total.identity};".strip().split("\n"))
+
+    def _row(self, fetched: Mapping[Value, str]) -> None:
+        out, indexer, shape, program = self.out, self.indexer, self.shape, self.program
+        if shape.hold is Hold.REGISTERS:
+            load_ahead(out, program.loads, shape.items, self._items)
+        for value in program.of_the_row:
+            out.name(value)
+        if self.cluster > 1:
+            out.line("if (group == worker) meet_cluster();")
+        if fetched:
+            out.line(f"wait_for_copies<{shape.stages - 1}>();")
+        for load, slot in fetched.items():
+            form = slot.format("turn" if shape.stages > 1 else "0")
+            out.stand_ins[load] = indexer.make(form, load.ctype, loops=MOVING)
+        for stage, work in enumerate(program.sweeps):
+            for total in program.totals_of(stage):
+                self._start(total, *[indexer.width] * program.outer)
+            self._sweep(work, program.kept[stage] if shape.hold is not Hold.NOWHERE else {})
+            self._combine(program.totals_of(stage))
+
+        stores = program.row_stores
+        if self.split:
+            at = indexer.variable("part", shape.parts) * self.partial_shape[1] + program.row
+            subscript, loops = (f"[{LANE}]", ["row", LANE]) if program.outer else ("", ["row"])
+            stores = [
+                indexer.store(
+                    place, total.dtype, at, 0, indexer.named(total.name + subscript, loops)
+                )
+                for place, total in enumerate(program.totals, self.job.first_scratch)
+            ]
+        leads = f"threadIdx.{self.along} == 0" + " && part == 0" * (self.cluster > 1)
+        with out.scope(f"if (live && {leads})", ["row"]):
+            width, indexer.width = indexer.width, indexer.width if program.outer else 1
+            do_lanes(out, Work(stores))
+            indexer.width = width
+
+    def _sweep(self, work: Work, kept: Mapping[Value, Packed]) -> None:
+        out, indexer, shape = self.out, self.indexer, self.shape
+        slots = [(value, packed, self._slots(packed).format(0)) for value, packed in kept.items()]
+        taken, parts = shape.items * shape.along, "gridDim.y" if self.split else "1"
+        walk = f"for (index_t first = index_t(part) * {taken}; first < {self.columns}; first += {parts} * {taken})"
+        with out.scope(walk) if shape.streams else nullcontext():
+            if shape.streams:
+                load_ahead(out, vector_loads(work.values, MOVING), shape.items, self._items)
+            with self._items():
+                do_lanes(out, work, slots)
+        for value, packed, slot in slots:
+            out.stand_ins[value] = indexer.unpack(
+                indexer.make(slot, str(packed), loops=MOVING), packed
+            )
+
+    def _combine(self, totals: Sequence[Total]) -> None:
+        out, shape = self.out, self.shape
+        if self.program.outer:
+            for total in totals if shape.along > 1 else ():
+                self._over_y(total, total.name, shape.across, shape.along)
+            return
+        out.line(*combine_along_x(out, totals, shape.along, shape.across, self.cluster))
+
+    def _over_y(self, total: Total, array: str, x: int, y: int) -> None:
+        width = self.indexer.width
+        slots = self.out.shared(total.ctype, y * x // max(x, 32) * x * width * total.dtype.itemsize)
+        self.out.line(f"over_y<{total.operator}, {x}, {y}, {width}>({array}, {slots});")
+
+    def _write_sums(self) -> None:
+        out, indexer, shape, program = self.out, self.indexer, self.shape, self.program
+        at = indexer.variable("worker", self.groups) * self.partial_shape[1] + program.column
+        stores = []
+        for place, total in enumerate(program.sums, self.job.first_scratch):
+            if shape.across > 1:
+                with out.unrolled("i", shape.items):
+                    self._over_y(total, f"{total.name}[i]", shape.along, shape.across)
+            value = indexer.named(f"{total.name}[i][{LANE}]", ["column", LANE])
+            stores.append(indexer.store(place, total.dtype, at, 0, value))
+        if stores:
+            with out.scope("if (threadIdx.y == 0)"), self._items():
+                do_lanes(out, Work(stores))
+
+
+def combine_along_x(
+    out: Printer, totals: Sequence[Total], x: int, y: int, cluster: int = 1
+) -> list[str]:
+    """The statements that give the `x` threads of each row, in each block, the row's totals.
+
+    Successive rows use two sets of slots in `turn`, so one barrier for each is enough.
+    """
+    warps, before, after = ceil_div(x, 32), [], []
+    for total in totals:
+        name, count = total.name, warps * cluster
+        before.append(f"{name} = over_lanes<{total.operator}, 1, {min(x, 32)}>({name});")
+        if count > 1:
+            slots = out.shared(total.ctype, 2 * y * count * total.dtype.itemsize)
+            slots += f" + (turn * {y} + threadIdx.y) * {count}"
+            before.append(
+                f"post<{warps}, {cluster}>({slots}, {name}, {'part' if cluster > 1 else 0});"
+            )
+            after.append(f"{name} = collect<{total.operator}, {count}>({slots}, {total.identity});")
+    barrier = "sync_cluster();" if cluster > 1 else "__syncthreads();"
+    return [*before, barrier, *after] if after else before

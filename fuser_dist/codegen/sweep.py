@@ -1,0 +1,118 @@
+"""What all schedulers do with a thread's vectors: choose their width, load them, work on them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, TypeVar
+
+from fuser_dist.codegen.indexer import VECTOR_BYTES, Access, Indexer, Store
+from fuser_dist.codegen.printer import Printer
+from fuser_dist.codegen.values import LANE, Packed, Value, reachable, value_type
+
+T = TypeVar("T")
+
+
+def large_accesses(indexer: Indexer, size: int) -> list[Access]:
+    """Those that matter for the time of `size` iterations."""
+    moving = [access for access in indexer.accesses if access.address.terms]
+    return [access for access in moving if access.size * 2 >= size] or moving
+
+
+def widest(
+    attempt: Callable[[int], tuple[Indexer, T]], size: int, fits: Callable[[int], bool]
+) -> tuple[Indexer, T]:
+    """The attempt with the most lanes at which every large tensor moves as whole vectors."""
+    scalar = attempt(1)
+    sizes = [access.dtype.itemsize for access in large_accesses(scalar[0], size)] or [VECTOR_BYTES]
+    width = min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
+    while width > 1:
+        if fits(width):
+            result = attempt(width)
+            if not any(access.lane_by_lane for access in large_accesses(result[0], size)):
+                return result
+        width //= 2
+    return scalar
+
+
+class Task(NamedTuple):
+    """A statement for each lane, with `{0}` for the value and `{1}` for the address."""
+
+    statement: str
+    value: Value
+    address: Value | None = None
+
+
+class Work(NamedTuple):
+    """What one sweep does with each vector."""
+
+    stores: Sequence[Store] = ()
+    tasks: Sequence[Task] = ()
+
+    @property
+    def values(self) -> list[Value]:
+        return [item.value for items in (self.stores, self.tasks) for item in items]
+
+
+def vector_loads(values: Iterable[Value], loops: set[str]) -> list[Value]:
+    """The loads that change with all of `loops`, and can be done before anything is reduced."""
+    return [
+        v for v in reachable(values, lambda v: is_early_load(v, loops)) if is_early_load(v, loops)
+    ]
+
+
+def is_early_load(value: Value, loops: set[str]) -> bool:
+    return (
+        bool(value.packed) and loops <= value.loops and LANE not in value.loops and not value.stage
+    )
+
+
+def load_ahead(
+    out: Printer,
+    loads: Sequence[Value],
+    count: int,
+    items: Callable[[], AbstractContextManager[None]],
+) -> None:
+    """Loads all of a thread's `count` items `i` into registers, so that they are in flight together."""
+    arrays = [out.fresh("held") for _ in loads]
+    out.line(*(f"{load.packed} {name}[{count}];" for load, name in zip(loads, arrays, strict=True)))
+    for load in loads:
+        out.stand_ins.pop(load, None)
+    with items():
+        for load, name in zip(loads, arrays, strict=True):
+            out.line(f"{name}[i] = {out.name(load)};")
+    for load, name in zip(loads, arrays, strict=True):
+        out.stand_ins[load] = out.indexer.named(f"{name}[i]", load.loops)
+
+
+def do_lanes(out: Printer, work: Work, kept: Sequence[tuple[Value, Packed, str]] = ()) -> None:
+    """All values come before any store, as a kernel may overwrite what it reads.
+
+    `kept` values are packed into the given variables.
+    """
+    vectors = [(s.value, s.packed) for s in work.stores if s.packed.width > 1]
+    vectors += [(value, packed) for value, packed, _ in kept]
+    arrays = {key: out.fresh("lanes") for key in vectors}
+    out.line(*(f"{value_type(p.dtype)} {name}[{p.width}];" for (_, p), name in arrays.items()))
+    with out.unrolled(LANE, out.indexer.width):
+        for value in work.values:
+            out.name(value)
+        out.line(*[f"{name}[{LANE}] = {out.name(value)};" for (value, _), name in arrays.items()])
+        for statement, value, at in work.tasks:
+            out.line(statement.format(out.name(value), at and out.name(at)))
+        for address, value, packed in work.stores:
+            if packed.width == 1:
+                name, to = out.fresh("one"), out.name(address)
+                out.line(f"const {value_type(packed.dtype)} {name} = {out.name(value)};")
+                out.line(f"store<1>({to}, &{name});")
+    for address, value, packed in work.stores:
+        if packed.width > 1:
+            out.line(f"store<{packed.width}>({out.name(address)}, {arrays[value, packed]});")
+    out.line(*(f"{to} = {packed}::of({arrays[value, packed]});" for value, packed, to in kept))
+
+
+def power_of_two(n: int) -> int:
+    """The first that is at least `n`."""
+    return 1 << (n - 1).bit_length()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

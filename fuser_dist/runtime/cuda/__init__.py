@@ -1,0 +1,1 @@
+"""The `cuda` backend: generated kernels, cuBLASLt, cuDNN and NCCL, replayed through CUDA graphs."""

@@ -1,0 +1,93 @@
+"""Attention through cuDNN, on the strides that its operands have."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import cudnn
+
+from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
+from fuser_dist.lowering.buffers import Place
+from fuser_dist.lowering.steps import Kernel
+from fuser_dist.ops.attending import Attention, AttentionBackward
+
+_TYPES = {
+    FLOAT16: cudnn.data_type.HALF,
+    BFLOAT16: cudnn.data_type.BFLOAT16,
+    FLOAT32: cudnn.data_type.FLOAT,
+    INT64: cudnn.data_type.INT64,
+}
+
+
+class Attentions:
+    """One device's handle, and the graphs built so far."""
+
+    def __init__(self) -> None:
+        self.handle = cudnn.create_handle()
+        self._graphs: weakref.WeakValueDictionary[Any, _Graph] = weakref.WeakValueDictionary()
+        weakref.finalize(self, cudnn.destroy_handle, self.handle).atexit = False
+
+    def prepare(self, kernel: Kernel) -> "AttentionCall":
+        op = kernel.nodes[0].op
+        assert isinstance(op, Attention)
+        key = op, *((place.layout[:2], place.dtype) for place in kernel.places)
+        graph = self._graphs.get(key)
+        if graph is None:
+            graph = self._graphs[key] = _Graph(self, op, kernel)
+        return AttentionCall(graph, kernel)
+
+
+def _geometry(place: Place) -> tuple[list[int], list[int]]:
+    """Four axes. cuDNN checks even the strides of axes of extent 1, so those get dense ones."""
+    if not place.layout.shape:
+        return [1] * 4, [1] * 4
+    shape, strides = list(place.layout.shape), list(place.layout.strides)
+    for axis in reversed(range(4)):
+        if shape[axis] == 1:
+            inner = zip(shape[axis + 1 :], strides[axis + 1 :], strict=True)
+            strides[axis] = max((n * stride for n, stride in inner), default=1)
+    return shape, strides
+
+
+class _Graph:
+    """A tensor's number is its position among the kernel's places, plus one."""
+
+    def __init__(self, owner: Attentions, op: Attention, kernel: Kernel) -> None:
+        self.owner = owner
+        graph = self.graph = cudnn.pygraph(
+            io_data_type=_TYPES[kernel.reads[0].dtype],
+            intermediate_data_type=cudnn.data_type.FLOAT,
+            compute_data_type=cudnn.data_type.FLOAT,
+            handle=owner.handle,
+        )
+        q, k, v, *rest = (
+            graph.tensor(*_geometry(place), data_type=_TYPES[place.dtype], uid=uid)
+            for uid, place in enumerate(kernel.reads, 1)
+        )
+        options: dict[str, Any] = {"attn_scale": op.scale, "use_causal_mask": op.causal}
+        if op.dropout_p:
+            options["dropout"] = (op.dropout_p, *rest[:2])
+        if isinstance(op, AttentionBackward):
+            result, log_total, cotangent = rest[-3:]
+            outputs = graph.sdpa_backward(q, k, v, result, cotangent, log_total, **options)
+        else:
+            outputs = graph.sdpa(q, k, v, generate_stats=True, **options)
+        for uid, (tensor, place) in enumerate(
+            zip(outputs, kernel.writes, strict=True), len(kernel.reads) + 1
+        ):
+            shape, strides = _geometry(place)
+            tensor.set_output(True).set_dim(shape).set_stride(strides)
+            tensor.set_data_type(_TYPES[place.dtype]).set_uid(uid)
+        graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+
+
+class AttentionCall:
+    def __init__(self, graph: _Graph, kernel: Kernel) -> None:
+        self._graph, self.workspace_bytes = graph, int(graph.graph.get_workspace_size())
+        self._places = [(place.buffer.slot, place.start) for place in kernel.places]
+
+    def __call__(self, slots: Sequence[int], workspace: int, stream: int) -> None:
+        handle = self._graph.owner.handle
+        cudnn.set_stream(handle, stream)
+        addresses = {uid: slots[slot] + at for uid, (slot, at) in enumerate(self._places, 1)}
+        self._graph.graph.execute(addresses, workspace, handle)

@@ -1,0 +1,149 @@
+"""GEMMs through cuBLASLt."""
+
+import ctypes
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from nvmath.bindings import cublasLt as lt
+
+from fuser_dist.errors import BackendError
+from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from fuser_dist.lowering.buffers import Place
+from fuser_dist.lowering.gemm import Gemm, leading_dimension
+from fuser_dist.lowering.steps import Kernel
+
+_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}  # cudaDataType
+_COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}  # cublasComputeType_t, without TF32
+_MOST_WORKSPACE = 32 << 20  # what Hopper's kernels need
+_Desc, _Preference = lt.MatmulDescAttribute, lt.MatmulPreferenceAttribute
+
+
+def _set(setter: Any, target: int, attribute: Any, value: Any) -> None:
+    setter(target, attribute, ctypes.addressof(value), ctypes.sizeof(value))
+
+
+class Blas:
+    """One device's handle, and the algorithms chosen so far."""
+
+    def __init__(self, multiprocessors: int) -> None:
+        self.handle, self.multiprocessors = lt.create(), multiprocessors
+        self._problems: weakref.WeakValueDictionary[Any, _Problem] = weakref.WeakValueDictionary()
+        weakref.finalize(self, lt.destroy, self.handle).atexit = False
+
+    def prepare(self, kernel: Kernel) -> "GemmCall":
+        gemm, spare = kernel.nodes[0].op, kernel.spare_multiprocessors
+        assert isinstance(gemm, Gemm)
+        key = gemm, spare, *((p.layout[:2], p.start % 16, p.dtype) for p in kernel.places)
+        problem = self._problems.get(key)
+        if problem is None:
+            problem = self._problems[key] = _Problem(self, gemm, kernel, spare)
+        return GemmCall(problem, kernel)
+
+
+class _Problem:
+    """cuBLASLt is column-major, so a row-major result is computed as B'A'.
+
+    It takes the first heuristic, never a timed one: replicas must agree bit for bit.
+    """
+
+    def __init__(self, blas: Blas, gemm: Gemm, kernel: Kernel, spare: int) -> None:
+        self.blas, self.gemm = blas, gemm
+        matrices = [*kernel.reads[:2], kernel.writes[0]]
+        self.swapped = _storage(matrices[2])[0]
+        if self.swapped:
+            matrices[:2] = matrices[1::-1]
+        wide = FLOAT64 if gemm.dtype == FLOAT64 else FLOAT32
+        self.one, self.zero = np.ones((), wide), np.zeros((), wide)
+        self.desc = self._owned(
+            lt.matmul_desc_create(_COMPUTE_TYPES[wide], _DATA_TYPES[wide]), lt.matmul_desc_destroy
+        )
+        self.layouts = [self._layout(place) for place in matrices]
+        for attribute, place in zip((_Desc.TRANSA, _Desc.TRANSB), matrices, strict=False):
+            self.set(attribute, ctypes.c_int32(_storage(place)[0] != self.swapped))
+        parts = ["GELU"] * gemm.gelu + ["AUX"] * gemm.keeps_input + ["BIAS"] * gemm.bias
+        self.set(_Desc.EPILOGUE, ctypes.c_uint32(lt.Epilogue["_".join(parts) or "DEFAULT"]))
+        if gemm.keeps_input:
+            self.set(_Desc.EPILOGUE_AUX_LD, ctypes.c_int64(matrices[2].layout.shape[2]))
+        if spare:
+            self.set(_Desc.SM_COUNT_TARGET, ctypes.c_int32(blas.multiprocessors - spare))
+        self.point_to(256, 256)  # the heuristic looks at how they are aligned
+        self.choice = self._choose(matrices)
+        self.workspace_bytes = int(self.choice["workspace_size"][0])
+
+    def _owned(self, handle: int, destroy: Any) -> int:
+        weakref.finalize(self, destroy, handle).atexit = False
+        return handle
+
+    def set(self, attribute: Any, value: Any) -> None:
+        _set(lt.matmul_desc_set_attribute, self.desc, attribute, value)
+
+    def point_to(self, bias: int, kept: int) -> None:
+        if self.gemm.bias:
+            self.set(_Desc.BIAS_POINTER, ctypes.c_void_p(bias))
+        if self.gemm.keeps_input:
+            self.set(_Desc.EPILOGUE_AUX_POINTER, ctypes.c_void_p(kept))
+
+    def _layout(self, place: Place) -> int:
+        (batch, rows, columns), (row_major, step) = place.layout.shape, _storage(place)
+        stored = (columns, rows) if row_major else (rows, columns)
+        layout = self._owned(
+            lt.matrix_layout_create(_DATA_TYPES[place.dtype], *stored, step),
+            lt.matrix_layout_destroy,
+        )
+        if batch > 1:
+            setter, names = lt.matrix_layout_set_attribute, lt.MatrixLayoutAttribute
+            _set(setter, layout, names.BATCH_COUNT, ctypes.c_int32(batch))
+            _set(
+                setter, layout, names.STRIDED_BATCH_OFFSET, ctypes.c_int64(place.layout.strides[0])
+            )
+        return layout
+
+    def _choose(self, matrices: Sequence[Place]) -> np.ndarray:
+        preference = self._owned(lt.matmul_preference_create(), lt.matmul_preference_destroy)
+        wishes: dict[Any, Any] = {
+            _Preference.MAX_WORKSPACE_BYTES: ctypes.c_uint64(_MOST_WORKSPACE),
+            _Preference.REDUCTION_SCHEME_MASK: ctypes.c_uint32(lt.ReductionScheme.COMPUTE_TYPE),
+        }
+        for letter, place in zip("ABCD", (*matrices, matrices[2]), strict=True):
+            steps = _storage(place)[1], place.layout.strides[0] * (place.layout.shape[0] > 1)
+            alignment = math.gcd(16, place.start, *(n * place.dtype.itemsize for n in steps))
+            wishes[_Preference[f"MIN_ALIGNMENT_{letter}_BYTES"]] = ctypes.c_uint32(alignment)
+        for attribute, value in wishes.items():
+            _set(lt.matmul_preference_set_attribute, preference, attribute, value)
+        found, count = np.zeros(1, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
+        lt.matmul_algo_get_heuristic(
+            *(self.blas.handle, self.desc, *self.layouts, self.layouts[2], preference),
+            *(1, found.ctypes.data, ctypes.addressof(count)),
+        )
+        if not count.value:
+            raise BackendError("cuBLASLt has no kernel for these shapes and strides")
+        return found
+
+
+def _storage(place: Place) -> tuple[bool, int]:
+    storage = leading_dimension(place.layout)
+    assert storage is not None
+    return storage
+
+
+class GemmCall:
+    def __init__(self, problem: _Problem, kernel: Kernel) -> None:
+        self._problem, self.workspace_bytes = problem, problem.workspace_bytes
+        a, b = kernel.reads[1::-1] if problem.swapped else kernel.reads[:2]
+        places = a, b, kernel.writes[0], kernel.reads[-1], kernel.writes[-1]
+        self._places = [(place.buffer.slot, place.start) for place in places]
+        self._constants = [x.ctypes.data for x in (problem.one, problem.zero, problem.choice)]
+
+    def __call__(self, slots: Sequence[int], workspace: int, stream: int) -> None:
+        problem, (one, zero, algorithm) = self._problem, self._constants
+        a, b, result, bias, kept = [slots[slot] + start for slot, start in self._places]
+        problem.point_to(bias, kept)
+        of_a, of_b, of_result = problem.layouts
+        lt.matmul(
+            *(problem.blas.handle, problem.desc, one, a, of_a, b, of_b, zero),
+            *(result, of_result, result, of_result, algorithm),
+            *(workspace, self.workspace_bytes, stream),
+        )

@@ -1,0 +1,200 @@
+"""`CudaExecutable`: a plan's steps on the caller's stream and a communication stream."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Protocol
+
+import cupy
+import numpy as np
+
+from fuser_dist.collectives.communicator import Intent
+from fuser_dist.errors import BackendError, RankError
+from fuser_dist.ir.dtypes import INT64
+from fuser_dist.lowering.moves import Exchange
+from fuser_dist.lowering.plan import Plan
+from fuser_dist.lowering.steps import Kernel, Start, Step
+from fuser_dist.runtime.cuda.graphs import CAPTURE, DIRECT, Graphs
+from fuser_dist.runtime.cuda.kernels import GeneratedCall
+from fuser_dist.runtime.cuda.transports import Transport, copy, groups_of, spans
+
+if TYPE_CHECKING:
+    from fuser_dist.runtime.cuda.backend import CudaBackend
+
+_NUMBER_BYTES = 16  # each lies on a vector boundary, like any input
+_current_stream = cupy.cuda.get_current_stream
+
+
+class Call(Protocol):
+    workspace_bytes: int
+
+    def __call__(self, slots: Sequence[int], workspace: int, stream: int) -> None: ...
+
+
+def step_name(step: Step) -> str:
+    if isinstance(step, Kernel):
+        return f"{step.scheduler} kernel"
+    return step.transfer.routine if isinstance(step, Start) else f"wait for {step_name(step.start)}"
+
+
+@contextmanager
+def _blaming(step: Step) -> Iterator[None]:
+    try:
+        yield
+    except RankError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "message", error)
+        raise BackendError(f"the {step_name(step)} failed: {cause}", step.line) from error
+
+
+class CudaExecutable:
+    def __init__(
+        self, backend: "CudaBackend", plan: Plan, intent: Intent, number_inputs: Sequence[int]
+    ) -> None:
+        self.backend, self.plan, self.intent = backend, plan, intent
+        self.calls = self._prepare(plan.kernels)
+        self.constants = backend.upload(np.frombuffer(plan.memory.constants, np.uint8))
+        self.arena_bytes = plan.memory.arena_bytes
+        # The libraries' workspace follows the arena.
+        self.scratch_bytes = self.arena_bytes + max(
+            (c.workspace_bytes for c in self.calls.values()), default=0
+        )
+        self.number_inputs = number_inputs
+        codes = ("q8x" if plan.inputs[i].dtype == INT64 else "d8x" for i in number_inputs)
+        self._pack_numbers = struct.Struct("".join(codes)).pack
+        self._numbers: dict[int, list[Any]] = {}  # for each stream: memory, and what it holds
+
+        self.communicates = bool(plan.collectives)  # as all ranks see it
+        self.checks = any(isinstance(c, GeneratedCall) and c.checks for c in self.calls.values())
+        self.transport: Transport | None = None
+        self.link_seconds = backend.link_seconds
+        self._only = (
+            next(iter(self.calls.values()))
+            if len(plan.steps) == 1 and not self.communicates
+            else None
+        )
+        self._graphs = Graphs()
+        self._lock = threading.Lock()
+        self._events = {
+            step: cupy.cuda.Event(disable_timing=True)
+            for step in plan.steps
+            if isinstance(step, Start)
+        }
+        self._fork = cupy.cuda.Event(disable_timing=True)
+        # What stands in for the other ranks' data must stay from run to run.
+        stands_in = backend.world.alone and self.communicates
+        self._own_scratch = backend.allocate(self.scratch_bytes) if stands_in else None
+
+    def _prepare(self, kernels: Sequence[Kernel]) -> dict[Kernel, Call]:
+        """The libraries get ready while the generated kernels compile."""
+        backend, calls = self.backend, dict[Kernel, Call]()
+        function = backend.functions.request(k.launch for k in kernels if k.launch)
+        workers = 0
+        for kernel in sorted(kernels, key=lambda kernel: kernel.launch is not None):
+            with _blaming(kernel):
+                if kernel.launch is None:
+                    library = backend.blas if kernel.scheduler == "matmul" else backend.attentions
+                    calls[kernel] = library.prepare(kernel)
+                else:
+                    own = function(kernel.launch), backend.target, workers, backend.report
+                    calls[kernel] = call = GeneratedCall(kernel, *own)
+                    workers = call.workers
+        return calls
+
+    def __call__(self, bases: list[int], numbers: list[Any]) -> list[tuple[Any, int]]:
+        backend, stream = self.backend, _current_stream()
+        if backend.bad_index[0]:
+            backend.synchronize()
+        allocate, world = backend.allocate, backend.world
+        results = [allocate(nbytes) for nbytes in self.plan.memory.result_bytes]
+        scratch = self._own_scratch or allocate(self.scratch_bytes)
+        with self._lock:
+            if numbers:
+                self._place_numbers(bases, numbers, stream.ptr)
+            slots = (*bases, *[base for _, base in results], scratch[1], self.constants.base)
+            backend.unchecked |= self.checks
+            if self.communicates:
+                self._run_together(slots, stream)
+                return results
+            verdict = world.agree(self.intent) if world.size > 1 else None
+            if self._only is None or backend.recording is not None:
+                self._run(slots, stream, self._graphs.choice(slots))
+            else:
+                try:
+                    self._only(slots, scratch[1] + self.arena_bytes, stream.ptr)
+                except Exception:
+                    with _blaming(self.plan.steps[0]):
+                        raise
+        if verdict:
+            verdict()
+        return results
+
+    def _place_numbers(self, bases: list[int], numbers: list[Any], stream: int) -> None:
+        """They go through device memory, so that a graph serves any values."""
+        packed, held = self._pack_numbers(*numbers), self._numbers.get(stream)
+        if held is None:
+            held = self._numbers[stream] = [*self.backend.allocate(len(packed)), None]
+        if held[2] != packed:
+            held[2] = packed
+            copy(held[1], ctypes.cast(packed, ctypes.c_void_p).value or 0, len(packed), stream)
+        for offset, i in enumerate(self.number_inputs):
+            bases[i] = held[1] + offset * _NUMBER_BYTES
+
+    def _run_together(self, slots: tuple[int, ...], stream: Any) -> None:
+        backend, transport = self.backend, self.transport
+        replays = transport is not None and transport.can_capture and backend.recording is None
+        choice = self._graphs.choice(slots) if replays else DIRECT
+        if not backend.world.agree(self.intent, choice)():
+            choice = DIRECT
+        if transport is None:
+            exchanges = any(isinstance(node.op, Exchange) for node in self.plan.program.nodes)
+            groups = groups_of(list(self._events), exchanges, backend.world.size)
+            self.transport = backend.connected(groups, self.link_seconds)
+        self._run(slots, stream, choice)
+
+    def _run(self, slots: tuple[int, ...], stream: Any, choice: int) -> None:
+        if (
+            choice == DIRECT
+            or self.backend.recording is not None
+            or (stream.ptr and stream.is_capturing())
+        ):
+            self._launch(slots, stream)
+            self._graphs.ran_directly(slots)
+            return
+        if choice == CAPTURE:
+            own = self.backend.capture_stream
+            own.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+            try:
+                self._launch(slots, own)
+            finally:
+                graph = own.end_capture()
+            self._graphs.add(slots, graph)
+        self._graphs.replay(slots, stream)
+
+    def _launch(self, slots: tuple[int, ...], stream: Any) -> None:
+        backend, workspace = self.backend, slots[-2] + self.arena_bytes
+        unfinished: dict[Start, Callable[[], None] | None] = {}
+        for step in self.plan.steps:
+            with _blaming(step):
+                if isinstance(step, Kernel):
+                    with backend.spanning(step, stream):
+                        self.calls[step](slots, workspace, stream.ptr)
+                elif isinstance(step, Start):
+                    assert self.transport is not None
+                    side, buffers = backend.transfer_stream, (step.reads, step.writes)
+                    self._fork.record(stream)
+                    side.wait_event(self._fork)
+                    with backend.spanning(step, side):
+                        sources, results = (spans(places, slots) for places in buffers)
+                        unfinished[step] = self.transport.start(
+                            step.transfer, sources, results, side
+                        )
+                    self._events[step].record(side)
+                else:
+                    if finish := unfinished.pop(step.start):
+                        finish()
+                        self._events[step.start].record(backend.transfer_stream)
+                    stream.wait_event(self._events[step.start])

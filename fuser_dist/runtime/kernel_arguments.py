@@ -1,0 +1,39 @@
+"""The arguments of a generated kernel, as 64-bit words."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuser_dist.codegen.launch import Constant, Number, Pointer, Report
+from fuser_dist.ir.dtypes import DType
+from fuser_dist.ir.nodes import Node
+from fuser_dist.lowering.steps import Kernel
+
+
+class Bound(NamedTuple):
+    arguments: list[list[int]]
+    pointers: list[tuple[int, Pointer]]  # the number of each word that takes an address
+
+
+def _word(value: Any, dtype: DType) -> int:
+    return int.from_bytes(np.array(value).astype(dtype).tobytes(), "little", signed=True)
+
+
+def bind(kernel: Kernel, workers: int, report: Callable[[Node], list[int]]) -> Bound:
+    """`report` gives the address for bad indices, and the number of the node that checks them."""
+    assert kernel.launch is not None
+    bound, count = Bound([], []), 0
+    for argument in kernel.launch.arguments:
+        if isinstance(argument, Pointer):
+            bound.pointers.append((count, argument))
+            words = [0]
+        elif isinstance(argument, Constant):
+            words = [_word(kernel.nodes[argument.node].op.value, argument.dtype)]  # type: ignore[attr-defined]
+        elif isinstance(argument, Report):
+            words = report(kernel.nodes[argument.node])
+        else:
+            words = [argument.value if isinstance(argument, Number) else workers]
+        bound.arguments.append(words)
+        count += len(words)
+    return bound

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+
+from fuser_dist import ArraySpec, ParallelType, jit, ops
+from tests.codegen.kernel_checks import body, check, normal, planned, schedulers, softmax
+from tests.support import BF16, mesh_of
+
+
+@pytest.mark.parametrize("length", [2, 31, 256, 257, 5000, 31_000])
+def test_argsort_is_stable_at_any_length(length):
+    x = np.round(normal(5 if length < 1000 else 1, length) * 20)
+    x[0, 1] = np.nan
+    (kernel,) = check(lambda x: ops.argsort(x * 2) + 1, lambda x: np.argsort(x, stable=True) + 1, x)
+    assert bool(kernel.scratch) == (length > 30_000)
+
+
+@pytest.mark.parametrize(("length", "k"), [(9, 1), (64, 8), (64, 33), (3000, 64), (3000, 65)])
+def test_top_k(length, k):
+    def oracle(x):
+        order = np.argsort(-x, stable=True)[:, :k]
+        return np.take_along_axis(x, order, 1), order
+
+    (kernel,) = check(lambda x: ops.topk(x, k), oracle, normal(6, length, dtype=BF16))
+    assert ("select_row" in body(kernel)) == (k not in (33, 65))
+
+
+def test_a_router_is_one_kernel():
+    def route(logits):
+        weights, experts = ops.topk(ops.softmax(logits), 4)
+        return weights / ops.sum(weights, -1, keepdims=True), experts
+
+    def oracle(logits):
+        experts = np.argsort(-logits)[:, :4]
+        return softmax(np.take_along_axis(logits, experts, 1)), experts
+
+    assert schedulers(check(route, oracle, normal(37, 64))) == ["greedy"]
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((5, 33), 1), ((3, 700, 2), 1), ((70_000,), 0)])
+def test_scan(shape, axis):
+    def f(xp):
+        return lambda x: xp.cumulative_sum(x * x, axis=axis) + x
+
+    assert schedulers(check(f(ops), f(np), normal(*shape))) == ["greedy"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "index_shape"),
+    [((50,), (300,)), ((40, 200), (70, 1)), ((9, 5), (33, 5)), ((5000,), (10,))],
+)
+def test_scatter_add(shape, index_shape):
+    index = np.random.default_rng(0).integers(shape[0], size=index_shape)
+    values = normal(index_shape[0], *shape[1:])
+
+    def oracle(x, index, values):
+        places = np.indices(values.shape)
+        places[0] = index
+        np.add.at(x, tuple(places), values)
+        return x
+
+    def f(x, index, values):
+        return ops.scatter_add(x, ops.broadcast_to(index, values.shape), values, 0)
+
+    assert schedulers(check(f, oracle, normal(*shape), index, values)) == ["greedy"]
+
+
+def kinds(kernel):
+    return [axis.parallel_type.value for axis in kernel.launch.loop_domain]
+
+
+@pytest.mark.parametrize("op", [ops.argsort, ops.cumulative_sum])
+def test_the_constrained_axis_is_uninlinable_and_on_the_threads(op):
+    x = ArraySpec((64, 2048), np.float32, mesh_of(2), ("x", None))
+    (kernel,) = jit(lambda x: op(x * 2, axis=1)).plan(x, backend="cuda").kernels
+    assert kinds(kernel) == ["DIDx", "BIDx", "Group", "TIDx"]
+    assert [axis.extent for axis in kernel.launch.loop_domain] == [2, 32, 8, 256]
+    assert kernel.launch.inline_position == 2
+
+
+def test_a_scatter_is_uninlinable_too():
+    def f(x, values):
+        return ops.scatter_add(x, ops.astype(values, np.int64), values, 1)
+
+    (kernel,) = planned(f, (4096, 64), (4096, 8))
+    assert kinds(kernel) == ["BIDx", "TIDy", "Group", "TIDx"]
+    assert (
+        kernel.launch.loop_domain[kernel.launch.inline_position].parallel_type is ParallelType.Group
+    )

@@ -1,0 +1,158 @@
+"""The reduction and normalization schedulers."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import fuser_dist as fuser
+from fuser_dist import ops
+from fuser_dist.codegen.target import Target
+from tests.codegen.kernel_checks import body, check, normal, planned, schedulers, softmax
+from tests.emulation import emulate
+from tests.support import BACKEND, BF16
+
+
+def norm_backward(x, w, g):
+    return fuser.vjp(ops.layer_norm, x, w, w)[1](g)
+
+
+def norm_backward_oracle(x, w, g):
+    deviation = np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+    unit, h = (x - x.mean(-1, keepdims=True)) / deviation, g * w
+    dx = h - h.mean(-1, keepdims=True) - unit * (h * unit).mean(-1, keepdims=True)
+    return dx / deviation, (g * unit).sum(0), g.sum(0)
+
+
+def regime(kernels):
+    """How a row is held: what must be right on both sides of where it changes."""
+    launch, text = kernels[0].launch, body(kernels[0])
+    held = "fetch(" in text, "turn ^ 1" in text, "first +=" in text
+    return len(kernels), launch.cluster, launch.block[0] > 32, launch.block[1] > 1, *held
+
+
+def thresholds(plan_of, step, last):
+    """The lengths, in whole steps, on both sides of each change of regime."""
+    at = functools.cache(lambda n: regime(plan_of(n * step)))
+
+    def between(low, high):
+        if at(low) == at(high):
+            return []
+        middle = (low + high) // 2
+        return [low, high] if middle == low else between(low, middle) + between(middle, high)
+
+    return [n * step for n in between(2, last // step)]
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3, 31, 33, 64, 257, 1000, 4099, 20011])
+def test_softmax_of_any_length(columns):
+    check(ops.softmax, softmax, normal(5, columns) * 5)
+
+
+def test_softmax_on_both_sides_of_each_threshold():
+    lengths = thresholds(lambda n: planned(ops.softmax, (3, n)), 4, 300_000)
+    assert len(lengths) >= 10
+    for columns in lengths:
+        check(ops.softmax, softmax, normal(3, columns) * 5)
+
+
+def test_a_row_moves_from_registers_to_shared_memory_to_a_cluster():
+    short, long, longer, longest = (
+        regime(planned(ops.softmax, (4096, n), dtype=BF16)) for n in (4096, 24576, 131072, 2**21)
+    )
+    assert [r[0] for r in (short, long, longer, longest)] == [1] * 4
+    assert not short[4] and long[4] and long[1] == 1 and longer[1] > 1 and longest[6]
+
+
+@pytest.mark.skipif(BACKEND == "cuda", reason="emulates an older GPU")
+def test_long_rows_without_clusters_take_several_passes(monkeypatch):
+    emulate(monkeypatch, Target("cuda", 80, 108, 163 * 1024))
+    check(ops.softmax, softmax, normal(2, 50_000))
+    check(
+        norm_backward,
+        norm_backward_oracle,
+        normal(5, 16384),
+        normal(16384),
+        normal(5, 16384, seed=1),
+    )
+
+
+@pytest.mark.parametrize("shape", [(37, 8), (50, 768), (9, 1001), (7, 12288)])
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+def test_layer_norm_backward_is_one_pass(shape, dtype):
+    arrays = normal(*shape), normal(shape[1]), normal(*shape, seed=1)
+    kernels = check(norm_backward, norm_backward_oracle, *(a.astype(dtype) for a in arrays))
+    assert schedulers(kernels) == ["normalization", "reduction"]
+    assert kernels[1].work is kernels[0].work  # the second only adds up the first one's sums
+
+
+def test_layer_norm_backward_on_both_sides_of_each_threshold():
+    for n in thresholds(lambda n: planned(norm_backward, (7, n), (n,), (7, n)), 4, 180_000):
+        check(norm_backward, norm_backward_oracle, normal(7, n), normal(n), normal(7, n, seed=1))
+
+
+def test_a_stored_value_is_kept_for_later_sweeps():
+    def f(xp, softmax):
+        return lambda x, y, b: (x + y + b, softmax(x + y + b))
+
+    for columns in (520, 40_000):
+        arrays = normal(5, columns), normal(5, columns, seed=1), normal(columns)
+        assert len(check(f(ops, ops.softmax), f(np, softmax), *arrays)) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        *[((70, 520), 0), ((5000, 24), 0), ((3, 1001), 0), ((2001, 3), 0)],
+        *[((70, 520), 1), ((2, 100_000), 1), ((1000, 3), 1)],
+        *[((5, 90, 16), 1), ((40, 6, 24), (0, 2)), ((300, 401), None), ((7,), None)],
+    ],
+)
+def test_reductions(shape, axis):
+    def f(xp):
+        return lambda x: (xp.sum(x * x, axis=axis) + 1, xp.max(x, axis=axis))
+
+    assert set(schedulers(check(f(ops), f(np), normal(*shape, dtype=BF16)))) == {"reduction"}
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_reductions_split_across_blocks_on_both_sides_of_the_threshold(axis):
+    def shape(n):
+        return (8, n) if axis else (n, 8)
+
+    lengths = thresholds(lambda n: planned(lambda x: ops.sum(x * x, axis), shape(n)), 4, 200_000)
+    assert len(planned(lambda x: ops.sum(x, axis), shape(lengths[-1]))) == 2
+    for n in lengths:
+        check(lambda x: ops.sum(x * x, axis), lambda x: np.sum(x * x, axis), normal(*shape(n)))
+
+
+def test_sums_repeat_bit_for_bit():
+    f, x = fuser.jit(lambda x: (ops.sum(x), ops.sum(x * x, 0))), normal(3000, 64)
+    runs = [[a.gather().tobytes() for a in f(x)] for _ in range(4)]
+    assert runs == runs[:1] * 4
+
+
+def test_threads_follow_memory_and_not_the_axis_order():
+    x = np.asfortranarray(normal(64, 200))
+    (kernel,) = check(lambda x: ops.sum(x, 1), lambda x: x.sum(1), x)
+    assert kernel.vector_width == 4
+
+
+@pytest.mark.parametrize("shape", [(100, 48), (3, 20, 7)])
+def test_softmax_along_an_outer_axis(shape):
+    kernels = check(lambda x: ops.softmax(x, -2), lambda x: softmax(x, -2), normal(*shape))
+    assert schedulers(kernels) == ["normalization"]
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.int64, np.float64])
+def test_other_types(dtype):
+    def f(xp):
+        return lambda x: (xp.sum(x, axis=1), xp.min(x, axis=1), xp.argmax(x, axis=0))
+
+    check(f(ops), f(np), (normal(40, 160) * 3).astype(np.int8).astype(dtype))
+
+
+def test_nan_survives_a_maximum():
+    x = normal(4, 3000)
+    x[1, 1234] = np.nan
+    check(lambda x: (ops.max(x, 1), ops.min(x, 1)), lambda x: (x.max(1), x.min(1)), x)

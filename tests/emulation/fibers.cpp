@@ -1,0 +1,175 @@
+// Runs one kernel launch that it reads from stdin, and writes the memory regions back to stdout.
+// Each region is an allocation of its own, so that AddressSanitizer sees any access outside it.
+// A thread runs until it must wait, which is as far from lockstep as the barriers allow.
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+struct Coordinates { unsigned x, y; };
+Coordinates threadIdx, blockIdx, blockDim, gridDim;
+void enter_kernel(const char* words);
+
+namespace {
+struct Copy { void* to; const void* from; int bytes, group; };
+struct Barrier { int expected, arrived; long round; };
+struct Warp { Barrier barrier; unsigned long long words[2][32]; };
+struct Fiber {
+  void* resume[5];
+  bool started, done, met;
+  Barrier* waits_at;
+  long waits_for;
+  int groups;
+  std::vector<Copy> copies;
+};
+
+constexpr size_t STACK = 256 << 10;
+void* scheduler[5];
+std::vector<Fiber> fibers;
+std::vector<Warp> warps;
+std::vector<Barrier> blocks;
+std::vector<char*> shared;
+std::vector<long long> words;
+Barrier cluster, announced;
+int current, threads;
+
+__attribute__((noinline)) void jump(void** to) { __builtin_longjmp(to, 1); }
+__attribute__((noinline)) void switch_to(void** from, void** to) {
+  if (!__builtin_setjmp(from)) jump(to);
+}
+__attribute__((noinline)) void begin(ucontext_t* context) {
+  if (!__builtin_setjmp(scheduler)) setcontext(context);
+}
+
+void release(Barrier& barrier) {
+  if (barrier.arrived && barrier.arrived >= barrier.expected) barrier.arrived = 0, ++barrier.round;
+}
+
+void await(Barrier& barrier, long round) {
+  Fiber& fiber = fibers[current];
+  fiber.waits_at = &barrier, fiber.waits_for = round;
+  if (barrier.round < round) switch_to(fiber.resume, scheduler);
+  fiber.waits_at = nullptr;
+}
+
+void pass(Barrier& barrier) {
+  const long round = barrier.round + 1;
+  ++barrier.arrived;
+  release(barrier);
+  await(barrier, round);
+}
+
+void live() {
+  for (;;) {
+    enter_kernel((const char*)words.data());
+    fibers[current].done = true;
+    switch_to(fibers[current].resume, scheduler);
+  }
+}
+
+long long next_number() {
+  long long number;
+  if (fread(&number, sizeof number, 1, stdin) != 1) abort();
+  return number;
+}
+}  // namespace
+
+void fail(const char* why) {
+  fprintf(stderr, "%s in block %u, thread (%u, %u)\n", why, blockIdx.x, threadIdx.x, threadIdx.y);
+  _Exit(1);
+}
+char* shared_memory() { return shared[current / threads]; }
+char* shared_memory_of(int block) {
+  if (!fibers[current].met) fail("another block is reached before the cluster has met");
+  return shared.at(block);
+}
+void __syncthreads() { pass(blocks[current / threads]); }
+void __syncwarp() { pass(warps[current / 32].barrier); }
+void sync_cluster() { pass(cluster); }
+void announce_to_cluster() { ++announced.arrived, release(announced); }
+void meet_cluster() { await(announced, 1), fibers[current].met = true; }
+
+const unsigned long long* share_in_warp(unsigned long long word) {
+  Warp& warp = warps[current / 32];
+  unsigned long long* shared_words = warp.words[warp.barrier.round % 2];
+  shared_words[current % 32] = word;
+  pass(warp.barrier);
+  return shared_words;
+}
+
+void queue_copy(void* to, const void* from, int bytes) {
+  fibers[current].copies.push_back({to, from, bytes, fibers[current].groups});
+}
+void close_copies() { ++fibers[current].groups; }
+void finish_copies(int left) {
+  Fiber& fiber = fibers[current];
+  std::erase_if(fiber.copies, [&](const Copy& copy) {
+    return copy.group < fiber.groups - left && memcpy(copy.to, copy.from, copy.bytes);
+  });
+}
+
+static void run_cluster(unsigned first, int size, size_t shared_bytes, char* stacks) {
+  cluster = announced = {size * threads};
+  blocks.assign(size, {threads});
+  warps.assign(size * threads / 32, {{32}});
+  for (char* memory : shared) memset(memory, 0xff, shared_bytes);
+  for (Fiber& fiber : fibers) fiber.done = fiber.met = false;
+  const int count = fibers.size();
+  for (int left = count; left;) {
+    bool moved = false;
+    for (int turn = 0; turn < count; ++turn) {
+      current = first / size % 2 ? turn : count - 1 - turn;
+      Fiber& fiber = fibers[current];
+      if (fiber.done || (fiber.waits_at && fiber.waits_at->round < fiber.waits_for)) continue;
+      blockIdx.x = first + current / threads;
+      threadIdx = {current % threads % blockDim.x, current % threads / blockDim.x};
+      if (fiber.started) {
+        switch_to(scheduler, fiber.resume);
+      } else {
+        static ucontext_t context;
+        if (!context.uc_stack.ss_sp) getcontext(&context);
+        context.uc_stack = {stacks + current * STACK, 0, STACK};
+        makecontext(&context, live, 0);
+        fiber.started = true;
+        begin(&context);
+      }
+      moved = true, left -= fiber.done;
+    }
+    if (!moved) fail("a barrier that not all threads reach");
+  }
+}
+
+int main() {
+  gridDim = {unsigned(next_number()), unsigned(next_number())};
+  blockDim = {unsigned(next_number()), unsigned(next_number())};
+  const long long size = next_number(), shared_bytes = next_number();
+  threads = blockDim.x * blockDim.y;
+  if (threads % 32 || threads > 1024 || gridDim.y > 65535) fail("a launch that no GPU takes");
+
+  struct Region { char* start; size_t bytes; };
+  std::vector<Region> regions(next_number());
+  for (Region& region : regions) {
+    const size_t past = next_number();  // its distance from a 16-byte boundary
+    region.bytes = next_number();
+    region.start = (char*)malloc(past + region.bytes) + past;
+    if (fread(region.start, 1, region.bytes, stdin) != region.bytes) abort();
+  }
+  words.resize(next_number());
+  for (long long& word : words) {
+    const long long region = next_number();
+    word = next_number() + (region < 0 ? 0 : (long long)regions[region].start);
+  }
+
+  fibers.resize(size * threads);
+  for (int block = 0; block < size; ++block) shared.push_back((char*)malloc(shared_bytes));
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  char* stacks = (char*)mmap(nullptr, fibers.size() * STACK, PROT_READ | PROT_WRITE, flags, -1, 0);
+  for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
+    for (unsigned first = 0; first < gridDim.x; first += size) run_cluster(first, size, shared_bytes, stacks);
+  for (Region& region : regions) fwrite(region.start, 1, region.bytes, stdout);
+  fflush(stdout);
+  _Exit(0);
+}
