@@ -15,6 +15,7 @@ from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArraySpec
 from fuser_dist.frontend.differentiate import checkpoint, grad, value_and_grad
 from fuser_dist.frontend.jit import jit
+from fuser_dist.frontend.profiling import Profile, profile
 from fuser_dist.frontend.sharing import from_callback, from_local, shard
 from fuser_dist.frontend.timing import Timing, benchmark, synchronize
 from fuser_dist.frontend.trees import tree_map
@@ -34,6 +35,7 @@ __all__ = [
     "IterDomain",
     "ParallelType",
     "Plan",
+    "Profile",
     "RankError",
     "ShapeError",
     "ShardedArray",
@@ -50,6 +52,7 @@ __all__ = [
     "grad",
     "jit",
     "ops",
+    "profile",
     "shard",
     "synchronize",
     "testing",

@@ -30,7 +30,7 @@ class Jitted:
         static_argnames: str | Sequence[str] = (),
         donate_argnames: str | Sequence[str] = (),
         out_specs: Any = None,
-        overlap: bool = True,
+        overlap: bool | int = True,
     ) -> None:
         if not callable(function):
             raise TraceError(f"jit takes a function, got {function!r}")
@@ -107,7 +107,7 @@ def jit(
     static_argnames: str | Sequence[str] = (),
     donate_argnames: str | Sequence[str] = (),
     out_specs: Any = None,
-    overlap: bool = True,
+    overlap: bool | int = True,
 ) -> Jitted: ...
 
 
@@ -120,7 +120,7 @@ def jit(  # type: ignore[misc]
     static_argnames: str | Sequence[str] = (),
     donate_argnames: str | Sequence[str] = (),
     out_specs: Any = None,
-    overlap: bool = True,
+    overlap: bool | int = True,
 ) -> Any:
     """Compiles `f` once for each input signature. Without `f`, gives a decorator."""
     options = (static_argnames, donate_argnames, out_specs, overlap)

@@ -15,6 +15,7 @@ from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.layout import Layout
 from fuser_dist.lowering.plan import Plan
 from fuser_dist.lowering.steps import Step
+from fuser_dist.lowering.transfer import Transfer
 
 BACKENDS = ("cpu", "cuda")
 VECTOR_BYTES = 16
@@ -60,6 +61,7 @@ class Executable(Protocol):
 class Backend(Protocol):
     target: Target
     is_shared: bool  # whether other ranks use the same GPU
+    link_seconds: Callable[[Transfer, int], float] | None  # to emulate links for a rank alone
 
     def upload(self, array: np.ndarray) -> Block:
         """A dense copy."""
