@@ -18,6 +18,7 @@ EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {FINETUNE})
 COLLECTIVES = {
     "all_to_all_attention": ["alltoall", "alltoall"],
     "expert_layer": ["alltoall", "alltoall"],
+    "overlap_by_hand": [("allgather", 2), ("reduce_scatter", 2)],
     "tensor_parallel_mlp": ["allreduce"],
 }
 _BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
