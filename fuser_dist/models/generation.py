@@ -29,8 +29,9 @@ def _decode_step(
 
     Gives the likeliest next token as [batch, 1], its logits, and the updated cache.
     """
-    positions = start + ops.arange(tokens.shape[1])
-    visible = ops.arange(cache[0].shape[3]) <= positions[:, None]
+    slots = ops.arange(cache[0].shape[3])
+    positions = ops.take(slots, start + ops.arange(tokens.shape[1]))  # an error past the end
+    visible = slots <= positions[:, None]
     cache = list(cache)
 
     def attend(i: int, q: TensorView, k: TensorView, v: TensorView, scale: float) -> TensorView:

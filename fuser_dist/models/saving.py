@@ -67,11 +67,13 @@ def _replace(path: Path, write: Callable[[Path], object]) -> None:
     drafts = path.with_name(".saving")  # a folder, since writers make temporary files of their own
     shutil.rmtree(drafts, ignore_errors=True)
     drafts.mkdir()
+    draft = drafts / path.name
     try:
-        write(drafts / path.name)
-        with open(drafts / path.name, "rb") as file:
+        write(draft)
+        draft.chmod(drafts.stat().st_mode & 0o666)  # by the umask, which safetensors ignores
+        with open(draft, "rb") as file:
             os.fsync(file.fileno())
-        os.replace(drafts / path.name, path)
+        os.replace(draft, path)
     finally:
         shutil.rmtree(drafts)
 

@@ -30,7 +30,9 @@ class State(NamedTuple):
 
 
 def new_state(weights: Weights) -> State:
-    zeros = fuser.jit(ops.zeros_like)
+    """Half-precision weights become float32, in which small updates are not lost."""
+    zeros, widen = fuser.jit(ops.zeros_like), fuser.jit(lambda x: ops.astype(x, np.float32))
+    weights = {name: widen(x) if x.dtype.itemsize < 4 else x for name, x in weights.items()}
     step = fuser.shard(np.int64(0), next(iter(weights.values())).mesh)
     return State(weights, fuser.tree_map(zeros, weights), fuser.tree_map(zeros, weights), step)
 

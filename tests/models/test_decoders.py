@@ -113,3 +113,6 @@ def test_requests_that_cannot_be_met(tmp_path):
     for prompt, message in [([1] * 61, "64 positions, but 65"), ([], "no tokens"), ([259], "259")]:
         with pytest.raises(fuser.FuserError, match=message):
             list(models.generate(model, weights, prompt, 5))
+    with pytest.raises(fuser.FuserError, match="index 8 is out of range"):
+        cache = models.new_cache(model, weights, 1, 8)
+        models.decode_step(model, weights, cache, TOKENS[:1, :2], 7)[0].item()

@@ -69,7 +69,7 @@ def test_losses_follow_pytorch_also_when_resumed_on_another_mesh(tmp_path, kind,
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_bfloat16_activations_with_float32_weights(tmp_path, kind):
-    wanted = Oracle(*small_checkpoint(tmp_path, kind)).train(BATCHES[:5], RATE)
+    wanted = Oracle(*small_checkpoint(tmp_path, kind, BF16)).train(BATCHES[:5], RATE)
 
     def rank():
         source = models.Checkpoint(tmp_path)
@@ -135,7 +135,8 @@ def test_an_interrupted_save_leaves_the_previous_one_whole(tmp_path, saved, hand
     assert {path.name for path in folder.iterdir()} == before.keys()
 
 
-def test_a_saved_state_is_a_checkpoint_for_transformers(tmp_path, saved):
+def test_a_saved_state_is_an_ordinary_checkpoint(tmp_path, saved):
+    assert len({path.stat().st_mode for path in (tmp_path / "saved").iterdir()}) == 1
     load = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained
     ours, theirs = (load(tmp_path / name).state_dict() for name in ("saved", "source"))
     assert all(ours[name].equal(theirs[name]) for name in theirs)
