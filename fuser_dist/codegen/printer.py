@@ -111,7 +111,8 @@ class Printer:
             [
                 *map(header, ("device", "packs", "math", *extra)),
                 f"typedef {signed} index_t;\ntypedef {unsigned} uindex_t;\n",
-                f'extern "C" __global__ void {bounds} {name}(\n    {parameters}) {{\n  {body}\n}}\n',
+                f'extern "C" __global__ void {bounds} {name}(',
+                f"    {parameters}) {{\n  {body}\n}}\n",
             ]
         )
         return Launch(

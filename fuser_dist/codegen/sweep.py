@@ -71,7 +71,7 @@ def load_ahead(
     count: int,
     items: Callable[[], AbstractContextManager[None]],
 ) -> None:
-    """Loads all of a thread's `count` items `i` into registers, so that they are in flight together."""
+    """Loads a thread's `count` items `i` into registers, so that they are in flight together."""
     arrays = [out.fresh("held") for _ in loads]
     out.line(*(f"{load.packed} {name}[{count}];" for load, name in zip(loads, arrays, strict=True)))
     for load in loads:

@@ -157,9 +157,10 @@ class _Kernel:
 
     def _declare_row(self, group: str) -> None:
         """Threads past the last row repeat it, so that all take part in every barrier."""
+        count = self.shape.across
         self.out.line(
-            f"const index_t wanted = ({group}) * {self.shape.across} + int(threadIdx.{self.across});",
-            f"const bool live = {'true' if self.shape.across == 1 else f'wanted < {self.rows}'};",
+            f"const index_t wanted = ({group}) * {count} + int(threadIdx.{self.across});",
+            f"const bool live = {'true' if count == 1 else f'wanted < {self.rows}'};",
             f"const index_t row = live ? wanted : {self.rows} - 1;",
         )
 
@@ -252,7 +253,8 @@ class _Kernel:
         out, indexer, shape = self.out, self.indexer, self.shape
         slots = [(value, packed, self._slots(packed).format(0)) for value, packed in kept.items()]
         taken, parts = shape.items * shape.along, "gridDim.y" if self.split else "1"
-        walk = f"for (index_t first = index_t(part) * {taken}; first < {self.columns}; first += {parts} * {taken})"
+        start, step = f"index_t(part) * {taken}", f"{parts} * {taken}"
+        walk = f"for (index_t first = {start}; first < {self.columns}; first += {step})"
         with out.scope(walk) if shape.streams else nullcontext():
             if shape.streams:
                 load_ahead(out, vector_loads(work.values, MOVING), shape.items, self._items)

@@ -29,7 +29,7 @@ WIDEST = 128  # columns of a tile
 def _position(
     indexer: Indexer, node: Node, wide: bool, source: str
 ) -> tuple[list[Index], list[Index]]:
-    """The index of the result, but for its axis, and that of the `source`th value combined there."""
+    """The index of the result, but for its axis, and of the `source`th value combined there."""
     op, values = node.op, node.inputs[1].shape
     assert isinstance(op, Scatter)
     kept = replaced(op.shape, op.axis, 1)
@@ -74,7 +74,8 @@ def schedule(job: Job) -> Code:
     tiles = out.shared(total.ctype, WARPS * height * width * total.dtype.itemsize)
     out.line(
         f"const index_t warp = index_t(blockIdx.x) * {WARPS} + threadIdx.y, thread = threadIdx.x;",
-        f"const index_t left = warp % {across} * {width}, top = warp / {across} % {down} * {height};",
+        f"const index_t left = warp % {across} * {width};",
+        f"const index_t top = warp / {across} % {down} * {height};",
         f"const index_t row = warp / {across} / {down};",
         f"if (row >= {indexer.number(rows)}) return;",
         f"{total.ctype}* const tile = {tiles} + threadIdx.y * {height * width};",

@@ -114,14 +114,15 @@ class _Side:
     @contextmanager
     def items(self, out: Printer, extents: dict[int, str]) -> Iterator[None]:
         (vector, line), per_line = self.names, self.sides[self.fast] // self.width
+        lines = self.sides[self.slow]
         with out.unrolled("i", self.count):
             out.line(
                 f"const int item = i * {THREADS} + threadIdx.x;",
                 f"const index_t {vector} = tile{self.fast} * {per_line} + item % {per_line};",
-                f"const index_t {line} = tile{self.slow} * {self.sides[self.slow]} + item / {per_line};",
+                f"const index_t {line} = tile{self.slow} * {lines} + item / {per_line};",
             )
             inside = [
-                f"item < {per_line * self.sides[self.slow]}",
+                f"item < {per_line * lines}",
                 f"{vector} * {self.width} < {extents[self.fast]}",
                 f"{line} < {extents[self.slow]}",
             ]

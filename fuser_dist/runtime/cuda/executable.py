@@ -1,6 +1,5 @@
 """`CudaExecutable`: a plan's steps on the caller's stream and a communication stream."""
 
-import ctypes
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -139,7 +138,7 @@ class CudaExecutable:
             held = self._numbers[stream] = [*self.backend.allocate(len(packed)), None]
         if held[2] != packed:
             held[2] = packed
-            copy(held[1], ctypes.cast(packed, ctypes.c_void_p).value or 0, len(packed), stream)
+            copy(held[1], np.frombuffer(packed, np.uint8).ctypes.data, len(packed), stream)
         for offset, i in enumerate(self.number_inputs):
             bases[i] = held[1] + offset * _NUMBER_BYTES
 

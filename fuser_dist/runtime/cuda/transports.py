@@ -94,7 +94,7 @@ class Nccl:
                 network.exchange([], [(group[0], name)])()
             with self.world.waiting("NCCL to start"):
                 made = self._nccl.NcclCommunicator(len(group), name.tobytes(), group.index(me))
-            # It is never destroyed: that waits for the other ranks, and for every graph that used it.
+            # It is never destroyed: that would wait for the other ranks, and for its graphs.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))
             self._communicators[group] = made
 
