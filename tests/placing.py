@@ -34,8 +34,8 @@ def random_mesh(rng, shape, world):
     return DeviceMesh(np.reshape(ranks if rng.random() < 0.5 else sorted(ranks), shape))
 
 
-def random_cut(rng, axis, extent):
-    if extent < 2 or rng.random() < 0.7:
+def random_cut(rng, axis, extent, strided=0.3):
+    if extent < 2 or rng.random() < 1 - strided:
         return axis
     if rng.random() < 0.6:
         groups = rng.choice(divisors(extent))

@@ -92,6 +92,8 @@ def _outside_too(f: Callable[..., Any], body: Callable[..., Any]) -> Any:
 
     Only if `f` is jitted is the plan kept: any other function may read what has changed since.
     """
+    if not callable(f):
+        raise TraceError(f"f must be a function, got {f!r}")
     functools.update_wrapper(body, f, updated=())
     if isinstance(f, Jitted):
         return Jitted(body, f.parameters.static, overlap=f.overlap)

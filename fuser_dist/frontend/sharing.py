@@ -97,6 +97,8 @@ def from_callback(
     read: Callable[[tuple[slice, ...]], Any],
 ) -> ShardedArray:
     """Builds this rank's part from `read(slices)`, called for each block that it owns."""
+    if not callable(read):
+        raise TraceError(f"from_callback: read must be a function, got {read!r}")
     session, sharding = _checked(mesh, spec, as_shape(shape))
     rank = session.world.rank
     part = np.empty(local_shape(sharding, rank), as_dtype(dtype))

@@ -20,6 +20,7 @@ from fuser_dist.lowering.finalize import Schedule
 from fuser_dist.lowering.pipeline import Program, lower
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import Spec
+from fuser_dist.ops.arguments import check_size
 from fuser_dist.ops.hand_schedule import with_hand_schedules
 from fuser_dist.ops.placement import follow
 from fuser_dist.ops.tensor_view import TensorView, as_view
@@ -54,6 +55,7 @@ class Tracer(Trace):
 
     def input(self, own: ArrayType, name: str) -> TensorView:
         sharding = own.sharding
+        check_size(sharding.shape, name)
         view = TensorView(
             Tensor(sharding.shape, own.dtype, sharding), sharding.mesh, own.spec, own.weak
         )
@@ -90,7 +92,7 @@ class Tracer(Trace):
         return args, trees.unflatten(arguments.key[1], leaf) if arguments.key[1] else {}
 
     def lowered(
-        self, outputs: Sequence[TensorView], overlap: bool, extra: Sequence[Tensor] = ()
+        self, outputs: Sequence[TensorView], overlap: bool | int, extra: Sequence[Tensor] = ()
     ) -> Fusion:
         """`extra` inputs come last."""
         inputs = [*(view.tensor for view in self.inputs), *extra]
@@ -135,7 +137,7 @@ def with_specs(result: Any, specs: Any, name: str = "out_specs") -> Any:
     return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
 
 
-def trace(function: Callable[..., Any], arguments: Arguments, overlap: bool) -> Traced:
+def trace(function: Callable[..., Any], arguments: Arguments, overlap: bool | int) -> Traced:
     with Tracer() as tracer:
         args, kwargs = tracer.arguments(arguments)
         given = enumerate(zip(tracer.names, tracer.inputs, strict=True))

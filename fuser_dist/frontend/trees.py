@@ -7,6 +7,8 @@ still number them alike.
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+from fuser_dist.errors import TraceError
+
 
 class Branch(NamedTuple):
     kind: type
@@ -52,5 +54,10 @@ def leaves(tree: Any) -> list[Any]:
 
 def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Applies `function` to the leaves at each place of trees of one structure."""
+    for other in others:
+        ours, theirs = ([name for name, _ in named_leaves(t, "tree")] for t in (tree, other))
+        if ours != theirs:
+            odd = min(set(ours) ^ set(theirs))
+            raise TraceError(f"tree_map: the trees differ in structure; only one has {odd}")
     columns = zip(*map(leaves, (tree, *others)), strict=True)
     return unflatten(flatten(tree, lambda _: None), lambda _: function(*next(columns)))

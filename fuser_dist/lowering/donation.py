@@ -44,7 +44,7 @@ def overwrite_donated(
             moved[result.buffer] = argument.buffer
         else:
             result.buffer.role = Role.TEMPORARY
-            copies.append(_copy(result, argument, writer.line))
+            copies.append(copy_kernel(result, argument, writer.line))
 
     def move(places: Sequence[Place]) -> tuple[Place, ...]:
         return tuple(p._replace(buffer=moved.get(p.buffer, p.buffer)) for p in places)
@@ -72,7 +72,7 @@ def _reads_in_step(step: Kernel | Start, argument: Place, result: Place) -> bool
     return same and work.in_step.issuperset(reads)
 
 
-def _copy(source: Place, target: Place, line: str) -> Kernel:
+def copy_kernel(source: Place, target: Place, line: str) -> Kernel:
     tensor = Tensor(source.layout.shape, source.dtype)
     node = Node(Copy(), (tensor,), Site(line), [(tensor.shape, tensor.dtype)])
     frame = Frame(everywhere(tensor.size), (Level.ELEMENT,))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fuser_dist.ir.nodes import Kind, Node, Op, Tensor, Type
 from fuser_dist.lowering.buffers import Buffer, Place, Role
-from fuser_dist.lowering.donation import _copy as copy_kernel
+from fuser_dist.lowering.donation import copy_kernel
 from fuser_dist.lowering.steps import Kernel, Start
 from fuser_dist.ops.tensor_view import TensorView, apply
 

@@ -1,12 +1,14 @@
 """Turns the sharded program into one rank's own, on local shapes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fuser_dist import ops
 from fuser_dist.ir import dtypes
 from fuser_dist.ir.fusion import Builder, Fusion, emit_local
 from fuser_dist.ir.nodes import Node, Shard, Tensor
 from fuser_dist.lowering.moves import Move, absent
+from fuser_dist.lowering.transfer import Transfer
 from fuser_dist.mesh.sharding import Sharding
 
 
@@ -17,7 +19,11 @@ def localize(fusion: Fusion, rank: int) -> Fusion:
     with Builder() as builder:
         for node in fusion.nodes:
             builder.site = node.site
+            first = len(builder.nodes)
             results = _local(node, rank, [new[tensor] for tensor in node.inputs])
+            for made in builder.nodes[first:]:
+                if isinstance(made.op, Transfer):
+                    made.op = replace(made.op, origin=node)
             for tensor, result in zip(node.outputs, results, strict=True):
                 result.sharding = result.sharding or tensor.sharding
                 new[tensor] = result

@@ -94,7 +94,9 @@ class _Resharder(Builder):
         linear = node.op.linear_in(node)
         partial = [inputs[i].placed for i in linear]
         pending = partial[0].pending if partial else ()
-        if not pending or any((s.pending, s.combine) != (pending, "sum") for s in partial):
+        # A view lets a maximum or a product pass as well.
+        combine = inputs[0].placed.combine if node.op.kind is Kind.VIEW else "sum"
+        if not pending or any((s.pending, s.combine) != (pending, combine) for s in partial):
             return None
         if node.outputs[0].nbytes > sum(inputs[i].nbytes for i in linear):
             return None
@@ -106,10 +108,13 @@ class _Resharder(Builder):
         placement = place(node.rule, planned.mesh, tuple(cutting))
         operands = list(placement.operands)
         for i in linear:
-            operands[i] = operands[i].with_pending(pending)
+            operands[i] = operands[i]._replace(pending=pending, combine=combine)
             if not operands[i].same_owners(inputs[i].placed):
                 return None
-        results = [s.with_pending(tuple(sorted(s.pending + pending))) for s in placement.results]
+        results = [
+            s._replace(pending=tuple(sorted(s.pending + pending)), combine=combine)
+            for s in placement.results
+        ]
         return placement._replace(operands=tuple(operands), results=tuple(results))
 
     def _shortlisted(self, node: Node, x: Tensor) -> Sequence[Tensor] | None:

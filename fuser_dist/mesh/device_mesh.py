@@ -1,7 +1,7 @@
 """`DeviceMesh`: ranks arranged in one to three dimensions."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -80,6 +80,8 @@ class DeviceMesh:
 
 
 def _checked_ranks(ranks: Any) -> np.ndarray:
+    if isinstance(ranks, range) and ranks[MAX_RANKS:]:
+        raise ShardingError(f"a mesh has at most {MAX_RANKS} ranks, got {ranks!r}")
     try:
         array = np.asarray(ranks)
     except ValueError:
@@ -101,7 +103,7 @@ def _checked_ranks(ranks: Any) -> np.ndarray:
 def _checked_names(names: Sequence[str] | None, axes: tuple[str, ...]) -> tuple[str, ...] | None:
     if names is None:
         return None
-    given = (names,) if isinstance(names, str) else tuple(names)
+    given = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
     if len(given) != len(axes):
         raise ShardingError(
             f"names {given} has {len(given)} entries, but the mesh has {len(axes)} dimensions"

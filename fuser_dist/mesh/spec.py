@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from fuser_dist.errors import ShardingError
@@ -62,6 +63,14 @@ def parse_spec(
     if not isinstance(mesh, DeviceMesh):
         raise ShardingError(f"mesh must be a DeviceMesh, got {mesh!r}")
     spelt = normalize_spec(spec, shape, what)
+    try:
+        return _parse(mesh, mesh.names, spelt, shape, what)
+    except TypeError:  # what cannot be hashed is no cut, and this says so
+        return _parse.__wrapped__(mesh, mesh.names, spelt, shape, what)
+
+
+@lru_cache(maxsize=1024)
+def _parse(mesh: DeviceMesh, _: object, spelt: Spec, shape: tuple[int, ...], what: str) -> Sharding:
     used: set[str] = set()
     cuts_by_axis = []
     for extent, entry in zip(shape, spelt, strict=True):

@@ -1,5 +1,6 @@
 """Checks and normal forms for the static arguments of ops."""
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from fuser_dist.errors import ShapeError
 from fuser_dist.ir.factors import Shape
 
 Axes = int | Sequence[int] | None
+MOST_AXES = 32
 
 
 def as_int(value: Any, what: str) -> int:
@@ -27,7 +29,15 @@ def as_shape(shape: Any, what: str = "shape") -> Shape:
     extents = as_ints(shape, what)
     if any(extent < 0 for extent in extents):
         raise ShapeError(f"{what} {extents} has a negative extent")
+    check_size(extents, what)
     return extents
+
+
+def check_size(shape: Shape, what: str) -> None:
+    if len(shape) > MOST_AXES:
+        raise ShapeError(f"{what}: a tensor has at most {MOST_AXES} axes, got {len(shape)}")
+    if math.prod(filter(None, shape)) >= 2**63:
+        raise ShapeError(f"{what}: a tensor has at most 2**63 - 1 elements, got the shape {shape}")
 
 
 def as_axis(axis: Any, ndim: int, what: str) -> int:

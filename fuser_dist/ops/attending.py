@@ -142,7 +142,9 @@ class Attention(Op):
             return layout.is_dense
         steps = [s for n, s in zip(layout.shape[:3], layout.strides, strict=False) if n > 1]
         aligned = all(n * dtype.itemsize % 16 == 0 for n in (*steps, layout.offset))
-        return layout.is_dense or (layout.strides[3] == 1 and aligned and min(steps, default=1) > 0)
+        if layout.is_dense:
+            return layout.offset * dtype.itemsize % 16 == 0
+        return layout.strides[3] == 1 and aligned and min(steps, default=1) > 0
 
 
 @dataclass(frozen=True)

@@ -81,14 +81,18 @@ def _cuts(axis: IterDomain, mesh: DeviceMesh, total: int, step: int, run: int | 
         length = min(run or total, total) or 1
         count, rest = divmod(total, length)
         runs = [length] * count + [rest] if rest else [length]
+        if any(n % step for n in runs):
+            raise ShardingError(
+                f"the device axis {axis} deals out units of {step}, "
+                f"but a run of {runs[-1]} is not whole units"
+            )
         cut = plain_cut(name, mesh.extent(name), total)
         return [with_runs(cut, runs, [step] * len(runs), 1 if rest else count)]
     split = axis.use
     if not isinstance(split, Split):
         return []
     span = step * split.inner.extent
-    # An outer split by the number of ranks deals out single steps, as a plain cut does.
-    dealt = step if split.outer.is_device and not split.by_inner else span
+    # An outer piece that is all ranks deals out single steps, as a plain cut does.
     shared_out = all(piece.is_device for piece in split.outer.pieces())
-    outer = _cuts(split.outer, mesh, total, dealt, run)
+    outer = _cuts(split.outer, mesh, total, step if shared_out else span, run)
     return outer + _cuts(split.inner, mesh, total, step, run if shared_out else span)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,10 @@ from fuser_dist.ops.trace import Trace, current_trace
 
 # A TensorView, a number, or an array that the traced function closes over.
 Operand: TypeAlias = Any
+
+
+class _NoSuchAttribute(TraceError, AttributeError):
+    pass
 
 
 def _operator(name: str, swap: bool = False) -> Callable[..., "TensorView"]:
@@ -132,6 +136,12 @@ class TensorView:
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TraceError("traced values are immutable: use ops.dynamic_update_slice or ops.where")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = f": use ops.{name}(x, ...)" if name in ops.__all__ else ""
+            raise _NoSuchAttribute(f"a traced tensor has no attribute {name!r}{hint}")
 
     def __repr__(self) -> str:
         return f"TensorView({self.tensor})"

@@ -1,14 +1,18 @@
 """`Trace`: the builder under a user's function, with what only tracing needs."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fuser_dist.errors import TraceError
 from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.fusion import Builder, current_builder
-from fuser_dist.ir.nodes import Tensor
+from fuser_dist.ir.nodes import Op, Tensor
 from fuser_dist.mesh.device_mesh import DeviceMesh
+from fuser_dist.mesh.sharding import Sharding
+from fuser_dist.ops.arguments import check_size
+
+MOST_OPS = 500_000
 
 
 class Trace(Builder):
@@ -24,6 +28,19 @@ class Trace(Builder):
         self.device_meshes: dict[Tensor, DeviceMesh] = {}
         self.guessed_meshes: dict[Tensor, DeviceMesh] = {}
         self.lines: dict[Tensor, str] = {}
+
+    def emit(
+        self, op: Op, *inputs: Tensor, shardings: Sequence[Sharding | None] | None = None
+    ) -> tuple[Tensor, ...]:
+        if len(self.nodes) >= MOST_OPS:
+            raise TraceError(
+                f"a traced function has at most {MOST_OPS:,} ops; Python loops are unrolled, "
+                "so move a long one outside jit"
+            )
+        results = super().emit(op, *inputs, shardings=shardings)
+        for tensor in results:
+            check_size(tensor.shape, op.name)
+        return results
 
 
 def current_trace() -> Trace:

@@ -30,9 +30,10 @@ class Value:
     shape = property(lambda self: tuple(self.data.shape))
     ndim = property(lambda self: self.data.ndim)
     size = property(lambda self: self.data.numel())
+    array = property(lambda self: self.data.numpy().astype(name_of(self.dtype)))
 
     def placed(self):
-        array = self.data.numpy().astype(name_of(self.dtype))
+        array = self.array
         return array if self.spec is None else place(array, self.mesh, self.spec, self.strides)
 
     def __str__(self):
