@@ -10,6 +10,7 @@ import argparse
 import gc
 import json
 import time
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -117,7 +118,18 @@ def measure(step_name, side, options):
         "loop_ms": (time.perf_counter() - start) * 1e3 / options.runs,
         "first_call_s": seconds,
     }
+    if options.profile and side == "ours":
+        print_profile(step)
     return times, first
+
+
+def print_profile(step):
+    """The kernels that take longest, with those of all layers added up."""
+    times = defaultdict(list)
+    for own in fuser.profile(step).steps_by_rank[0]:
+        times[own.name, own.what[:60], Path(own.line).name].append(own.end_ms - own.start_ms)
+    for key, ms in sorted(times.items(), key=lambda item: -sum(item[1]))[:24]:
+        print(f"{sum(ms):8.3f} ms in {len(ms):3} calls:", *key)
 
 
 def main():
@@ -131,6 +143,7 @@ def main():
     add("--decode-batch", type=int, default=1)
     add("--cache-length", type=int, default=1024)
     add("--tune", action="store_true", help="give torch.compile coordinate descent tuning (slow)")
+    add("--profile", action="store_true", help="also list our longest kernels")
     add("--runs", type=int, default=20)
     add("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
