@@ -11,6 +11,7 @@ import numpy as np
 import fuser_dist as fuser
 from fuser_dist.models.block import SIZES, abstract_inputs
 
+RANKS_STOOD_FOR = 8  # by one process, unless --mesh says otherwise
 DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
 
 
@@ -26,13 +27,23 @@ def _mesh_shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, text.lower().split("x")))
 
 
-def add_block_options(parser: argparse.ArgumentParser) -> None:
+def add_block_options(
+    parser: argparse.ArgumentParser, default_size: str, default_mesh: str
+) -> None:
     add = parser.add_argument
-    add("--size", choices=SIZES, help="default: gpt3 on GPUs, else tiny")
+    add("--size", choices=SIZES, help=f"default: {default_size}")
     add("--parallel", choices=("tp", "sp"), default="tp", help="sp also cuts the sequence")
-    add("--mesh", type=_mesh_shape, help="tensor parallel ranks, or data x tensor; default: all")
+    add(
+        "--mesh",
+        type=_mesh_shape,
+        help=f"such as 8, or 2x4 for data x tensor; default: {default_mesh}",
+    )
     add("--batch", type=positive, help="default: one for each data-parallel rank")
     add("--dtype", choices=DTYPES, default="bfloat16")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--serial", dest="overlap", action="store_false", help="overlap nothing")
+    either("--chunks", dest="overlap", type=positive, metavar="N", help="default: by cost model")
+    parser.set_defaults(overlap=True)
 
 
 def chosen_mesh(options: argparse.Namespace, ranks: int) -> fuser.DeviceMesh:

@@ -10,21 +10,43 @@ from typing import Any
 import numpy as np
 
 import fuser_dist as fuser
-from fuser_dist.cli.block_options import add_block_options, chosen_inputs, chosen_mesh, positive
+from fuser_dist.cli.block_options import (
+    RANKS_STOOD_FOR,
+    add_block_options,
+    chosen_inputs,
+    chosen_mesh,
+    positive,
+)
+from fuser_dist.frontend.profiling import Profile, profile
 from fuser_dist.frontend.session import current_session
+from fuser_dist.frontend.timing import emulate_links
 from fuser_dist.models.block import SIZES, BlockConfig, block, random_like, random_parameters
 from fuser_dist.models.block_reference import reference_block
 
 REPORT_VERSION = 1
-_RANKS_STOOD_FOR = 8
+_WAYS = ("forward", "backward")
+_SETTINGS = (
+    "backend",
+    "mesh",
+    "size",
+    "parallel",
+    "dtype",
+    "batch",
+    "as_rank",
+    "emulate_links",
+    "overlap",
+)
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("transformer", help="time a transformer block under mpirun")
-    add_block_options(parser)
+    add_block_options(parser, "gpt3 on GPUs, else tiny", "all ranks")
     add = parser.add_argument
     add("--runs", type=positive, default=20, help="timed runs in each direction")
     add("--as-rank", type=int, metavar="R", help="run one rank of the mesh (default: of 8) alone")
+    add("--emulate-links", action="store_true", help="with --as-rank: give collectives their time")
+    add("--trace", type=Path, metavar="FILE", help="write all ranks' steps there, for Perfetto")
+    add("--compare", type=Path, metavar="OLD.json", help="show an earlier report beside this one")
     add("--json", type=Path, metavar="FILE", help="also write the report there")
     parser.set_defaults(run=run)
 
@@ -33,16 +55,39 @@ def run(options: argparse.Namespace) -> None:
     alone = options.as_rank is not None
     if alone and fuser.world().size > 1:
         raise fuser.RankError("--as-rank runs in one process: start it without a launcher")
-    mesh = chosen_mesh(options, _RANKS_STOOD_FOR if alone else fuser.world().size)
+    if options.emulate_links and not alone:
+        raise fuser.RankError("--emulate-links needs --as-rank")
+    if alone and not options.emulate_links and options.overlap is True:
+        options.overlap = False  # there is nothing to hide
+    prints = fuser.world().rank == 0
+    old = _read_report(options.compare) if options.compare and prints else None
+    mesh = chosen_mesh(options, RANKS_STOOD_FOR if alone else fuser.world().size)
     with fuser.testing.as_rank(options.as_rank, mesh.size) if alone else nullcontext():
-        report = _measure(options, mesh)
-    if fuser.world().rank == 0:
+        report, steps = _measure(options, mesh)
+    if prints:
         print(_as_text(report))
+        if old:
+            print(_compared(old, report))
         if options.json:
             options.json.write_text(json.dumps(report, indent=2) + "\n")
+        if options.trace:
+            steps.write_trace(options.trace)
 
 
-def _measure(options: argparse.Namespace, mesh: fuser.DeviceMesh) -> dict[str, Any]:
+def _read_report(path: Path) -> dict[str, Any]:
+    try:
+        report: dict[str, Any] = json.loads(path.read_bytes())
+        if report["version"] != REPORT_VERSION:
+            raise ValueError(f"it has version {report['version']}, not {REPORT_VERSION}")
+        if not all(report[way]["max_of_min_ms"] > 0 for way in _WAYS):
+            raise ValueError("its times are not positive")
+    except (ValueError, KeyError, TypeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise fuser.FuserError(f"--compare: {path} is no report of --json: {cause}") from None
+    return report
+
+
+def _measure(options: argparse.Namespace, mesh: fuser.DeviceMesh) -> tuple[dict[str, Any], Profile]:
     session, alone = current_session(), options.as_rank is not None
     session.check_mesh(mesh, "the block")
     backend = session.backend.target.backend
@@ -51,15 +96,22 @@ def _measure(options: argparse.Namespace, mesh: fuser.DeviceMesh) -> dict[str, A
     like_x, like_parameters = chosen_inputs(options, mesh)
     x, cotangent = random_like(like_x, 1), random_like(like_x, 2)
     parameters = random_parameters(like_parameters)
-    step = fuser.jit(block, static_argnames="config")
+    step = fuser.jit(block, static_argnames="config", overlap=options.overlap)
 
     notes = []
-    if alone:
+    if options.emulate_links:
+        emulate_links()
+        rate = session.backend.target.rates.link_bytes / 1e9
+        notes.append(
+            f"rank {options.as_rank} of {mesh.size} alone: emulated links of {rate:.3g} GB/s"
+        )
+    elif alone:
         notes.append(f"rank {options.as_rank} of {mesh.size} alone: collectives are left out")
     elif options.size == "tiny":
         error = _check(step, x, parameters, cotangent, config)
         notes.append(f"output and 13 gradients match a float64 reference to {error:.1e}")
-    if any(session.world.allgather(session.backend.is_shared)):
+    shared = any(session.world.allgather(session.backend.is_shared))
+    if shared:
         notes.append("ranks share a GPU and take turns on it, so these times mean nothing")
 
     _, pullback = fuser.vjp(step, x, parameters, 0, config)
@@ -67,11 +119,21 @@ def _measure(options: argparse.Namespace, mesh: fuser.DeviceMesh) -> dict[str, A
         "forward": fuser.benchmark(lambda: fuser.vjp(step, x, parameters, 0, config), options.runs),
         "backward": fuser.benchmark(lambda: pullback(cotangent), options.runs),
     }
-    report = {"version": REPORT_VERSION, "backend": backend, "mesh": list(mesh.shape)}
-    report |= {name: getattr(options, name) for name in ("size", "parallel", "dtype", "as_rank")}
-    report |= {"batch": x.shape[0], "notes": notes}
+    steps = profile(lambda: fuser.vjp(step, x, parameters, 0, config)[1](cotangent))
+    lagging, compute = None if shared else steps.lagging_rank, steps.compute_ms_by_rank
+    if lagging is not None:
+        others = max(ms for rank, ms in compute.items() if rank != lagging)
+        notes.append(
+            f"rank {lagging} lags: its kernels take {compute[lagging]:.3f} ms, "
+            f"no other's more than {others:.3f}"
+        )
+
+    settings = vars(options) | {"backend": backend, "mesh": list(mesh.shape), "batch": x.shape[0]}
+    report = {"version": REPORT_VERSION} | {name: settings[name] for name in _SETTINGS}
+    report |= {"notes": notes, "lagging_rank": lagging, "compute_ms_by_rank": [*compute.values()]}
     shown = ("min_ms_by_rank", "median_ms_by_rank", "max_of_min_ms")
-    return report | {way: {name: getattr(t, name) for name in shown} for way, t in timings.items()}
+    report |= {way: {name: getattr(t, name) for name in shown} for way, t in timings.items()}
+    return report, steps
 
 
 def _check(step: Any, x: Any, parameters: Any, cotangent: Any, config: BlockConfig) -> float:
@@ -106,4 +168,16 @@ def _as_text(report: dict[str, Any]) -> str:
         lines.append("{:4}  {:11.3f} {:8.3f}  {:12.3f} {:8.3f}".format(rank, *row))
     slowest = (way["max_of_min_ms"] for way in ways)
     headline = "maximum over ranks of the minimum: forward {:.3f} ms, backward {:.3f} ms"
-    return "\n".join([*lines, headline.format(*slowest)])
+    return "\n".join([*lines, headline.format(*slowest) + " (emulated)" * report["emulate_links"]])
+
+
+def _compared(old: dict[str, Any], new: dict[str, Any]) -> str:
+    lines = [f"{'max of min, ms':16}{'old':>10}{'new':>10}{'new / old':>11}"]
+    for way in _WAYS:
+        before, now = old[way]["max_of_min_ms"], new[way]["max_of_min_ms"]
+        lines.append(f"{way:16}{before:10.3f}{now:10.3f}{now / before:11.2f}")
+    for name in _SETTINGS:
+        before, now = json.dumps(old.get(name)), json.dumps(new[name])
+        if before != now or (name == "emulate_links" and new[name]):
+            lines.append(f"{name:16}{before:>10}{now:>10}")
+    return "\n".join(lines)

@@ -8,6 +8,7 @@ from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.nodes import Node
 from fuser_dist.lowering.gemm import Gemm
+from fuser_dist.lowering.moves import Communicating
 from fuser_dist.ops.attending import Attention, AttentionBackward
 from fuser_dist.ops.contraction import Contract
 
@@ -44,6 +45,16 @@ def bus_share(routine: str, ranks: int) -> float:
     if routine in ("allgather", "reduce_scatter", "alltoall", "allreduce"):
         return (ranks - 1) / ranks * (2 if routine == "allreduce" else 1)
     return 1.0
+
+
+def group_of(op: Communicating, rank: int) -> tuple[int, ...]:
+    """The ranks with which `rank` takes part in a collective, if it does."""
+    source, target = op.source.mesh, op.target.mesh
+    assert source is not None and target is not None
+    if source == target:
+        return source.group(rank, op.mesh_axes) if rank in source else ()
+    both = dict.fromkeys(source.ranks.ravel().tolist() + target.ranks.ravel().tolist())
+    return tuple(both) if rank in both else ()
 
 
 def link_seconds(routine: str, ranks: Sequence[int], nbytes: int, rates: Rates) -> float:

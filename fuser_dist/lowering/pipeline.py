@@ -41,7 +41,7 @@ class Program:
     fusion: Fusion
     schedules: tuple[Schedule, ...]
     donations: Mapping[int, int] = field(default_factory=dict)  # from outputs to inputs
-    overlap: bool = True
+    overlap: bool | int = True
 
 
 def _dumped(name: str, program: object) -> None:
@@ -78,7 +78,12 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
 
 
 def plan_rank(
-    program: Program, rank: int, layouts: Sequence[Layout], target: Target, alone: bool = False
+    program: Program,
+    rank: int,
+    layouts: Sequence[Layout],
+    target: Target,
+    alone: bool = False,
+    names: Sequence[str] = (),
 ) -> Plan:
     """The stage of one rank, whose inputs have `layouts`. It chooses kernels and addresses.
 
@@ -118,9 +123,19 @@ def plan_rank(
     work = dissolve_joins(make_steps(segment(arrangement, target), arrangement))
     work = overwrite_donated(work, {results[o]: inputs[i] for o, i in donations.items()})
     results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
-    steps = insert_waits(schedule_kernels(work, target), program.overlap)
-    leave_room_for_transfers(steps, target)
+    steps = insert_waits(schedule_kernels(work, target), bool(program.overlap))
+    leave_room_for_transfers(steps, program.fusion, target)
     memory = plan_memory(steps, len(inputs), results, rank, keep_received=alone)
-    plan = Plan(program.fusion, rank, target, tuple(steps), inputs, tuple(results), domains, memory)
+    plan = Plan(
+        program.fusion,
+        rank,
+        target,
+        tuple(steps),
+        inputs,
+        tuple(results),
+        domains,
+        memory,
+        tuple(names),
+    )
     _dumped("plan", plan)
     return plan

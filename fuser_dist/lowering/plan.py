@@ -1,20 +1,21 @@
 """`Plan`: all that one rank needs to run a program."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from fuser_dist.codegen.segment import Segment
 from fuser_dist.codegen.target import Target
 from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.fusion import Fusion
-from fuser_dist.ir.nodes import Kind, Node
+from fuser_dist.ir.nodes import Node
 from fuser_dist.lowering.buffers import Place
+from fuser_dist.lowering.cost import group_of
 from fuser_dist.lowering.memory import Memory
 from fuser_dist.lowering.moves import Communicating
 from fuser_dist.lowering.overlap.chunks import Chunk
+from fuser_dist.lowering.report.page import Page, page
+from fuser_dist.lowering.report.text import as_text
 from fuser_dist.lowering.steps import Kernel, Start, Step
 from fuser_dist.lowering.timeline import Span, timeline
-from fuser_dist.mesh.spec import describe
 from fuser_dist.ops.tensor_view import TensorView
 
 
@@ -28,6 +29,7 @@ class Collective:
     chunks: int
     cause: str
     line: str
+    group: tuple[int, ...] = field(compare=False, repr=False)  # this rank's; empty outside it
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +42,7 @@ class Plan:
     results: tuple[Place, ...]
     domains: tuple[Domains, ...]  # of the results
     memory: Memory
+    names: tuple[str, ...] = ()  # of the inputs
 
     @cached_property
     def _collective_of(self) -> dict[Node | None, Collective]:
@@ -52,7 +55,8 @@ class Plan:
                 op, chunks, whole = node.op.whole.op, node.op.chunks, node.op.whole
             if isinstance(op, Communicating):
                 nbytes = op.nbytes(node.inputs[0].dtype)
-                own = Collective(op.routine, op.mesh_axes, nbytes, chunks, op.cause, node.site.line)
+                where = op.cause, node.site.line, group_of(op, self.rank)
+                own = Collective(op.routine, op.mesh_axes, nbytes, chunks, *where)
                 found[node] = shared.setdefault(whole, own)
         return found
 
@@ -89,33 +93,16 @@ class Plan:
         memory = self.memory
         return arguments + sum(memory.result_bytes) + memory.arena_bytes + len(memory.constants)
 
-    def __str__(self) -> str:
-        names = {place.buffer: f"in{i}" for i, place in enumerate(self.inputs)}
+    def explain(self, all_tensors: bool = False) -> str:
+        """The text that `print` shows. `all_tensors` adds the intermediate ones."""
+        return as_text(self, all_tensors)
 
-        def show(places: tuple[Place, ...], typed: bool = False) -> str:
-            for place in places:
-                names.setdefault(place.buffer, f"t{len(names) - len(self.inputs)}")
-            return ", ".join(
-                names[p.buffer] + (f": {p.dtype.name}{list(p.layout.shape)}" if typed else "")
-                for p in places
-            )
+    def to_html(self) -> Page:
+        """One self-contained page, with pictures of the timeline and of the shards."""
+        return page(f"Plan of rank {self.rank}", {"program": self})
 
-        lines = [f"plan of rank {self.rank} on {self.target.backend}, peak {self.peak_bytes} bytes"]
-        lines += [f"in{i}: {t} {describe(t.placed)}" for i, t in enumerate(self.program.inputs)]
-        for step in self.steps:
-            if isinstance(step, Start):
-                lines.append(
-                    f"{show(step.writes, True)} = start {step.transfer.routine}({show(step.reads)})"
-                )
-            elif not isinstance(step, Kernel):
-                lines.append(f"wait {show(step.start.writes)}")
-            else:
-                work = step.work
-                shown = [n.op.name for n in step.nodes if n.inputs and n.op.kind is not Kind.VIEW]
-                what = " ".join(dict.fromkeys(shown)) if isinstance(work, Segment) else work.op
-                lines.append(
-                    f"{show(step.writes, True)} = {step.scheduler}({show(step.reads)})  # {what}"
-                )
-        return "\n".join([*lines, f"return {show(self.results)}"])
+    def _repr_html_(self) -> str:
+        return self.to_html()._repr_html_()
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        return self.explain()

@@ -35,6 +35,10 @@ class Kernel:
         return self.nodes[-1].site.line
 
     @property
+    def is_library(self) -> bool:
+        return isinstance(self.work, Node)
+
+    @property
     def label(self) -> str:
         """What it computes, in a few words."""
         if isinstance(self.work, Node):

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuser_dist.codegen.target import Rates, Target
+from fuser_dist.ir.fusion import Fusion
 from fuser_dist.lowering.buffers import Place
 from fuser_dist.lowering.cost import arithmetic_seconds, delay, kernel_seconds, link_seconds
 from fuser_dist.lowering.steps import Kernel, Start, Step
 from fuser_dist.lowering.transfer import Transfer
+from fuser_dist.mesh.sharding import Sharding
+from fuser_dist.ops.attending import Attention
+from fuser_dist.ops.contraction import Contract
 
 
 class Span(NamedTuple):
@@ -43,9 +47,8 @@ def _seconds(kernel: Kernel, previous: Step | None, rates: Rates) -> float:
     arithmetic = arithmetic_seconds(kernel.nodes[-1], shapes, rates)
     # A kernel may read only a slice of a large operand.
     largest = max((t.size for node in kernel.nodes for t in node.outputs), default=0)
-    is_library = kernel.scheduler in ("matmul", "attention")
     read = sum(
-        moved_bytes([p]) if is_library else min(moved_bytes([p]), largest * p.dtype.itemsize)
+        moved_bytes([p]) if kernel.is_library else min(moved_bytes([p]), largest * p.dtype.itemsize)
         for p in kernel.reads
     )
     return kernel_seconds(read + moved_bytes(kernel.writes), rates, arithmetic)
@@ -73,12 +76,25 @@ def timeline(steps: Sequence[Step], rates: Rates, links: bool = True) -> list[Sp
     return spans
 
 
-def leave_room_for_transfers(steps: Sequence[Step], target: Target) -> None:
-    """Tells a GEMM to do without a transfer's multiprocessors, where waiting takes longer."""
+def leave_room_for_transfers(steps: Sequence[Step], program: Fusion, target: Target) -> None:
+    """Tells a GEMM to do without a transfer's multiprocessors, where waiting takes longer.
+
+    That may change its rounding, and ranks may judge differently. So it skips the source lines
+    with a result that several ranks compute, since those must agree bit for bit.
+    """
+    if not any(isinstance(step, Start) for step in steps):
+        return
+    libraries = (node for node in program.nodes if isinstance(node.op, Contract | Attention))
+    replicated = {node.site.line for node in libraries if _has_replicas(node.outputs[0].placed)}
     share, link = target.rates.transfer_share, 0.0
     for step, start, end in timeline(steps, target.rates):
         if isinstance(step, Start):
             link = end
         elif isinstance(step, Kernel) and step.scheduler == "matmul":
-            if link - start > (end - start) * share * 1.001:
+            if link - start > (end - start) * share * 1.001 and step.line not in replicated:
                 step.spare_multiprocessors = round(share * target.multiprocessors)
+
+
+def _has_replicas(sharding: Sharding) -> bool:
+    mesh = sharding.mesh
+    return not mesh or math.prod(map(mesh.extent, sharding.cut_axes + sharding.pending)) < mesh.size

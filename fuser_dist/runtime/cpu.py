@@ -43,11 +43,10 @@ class _Memory(ctypes.Array[ctypes.c_char]):
 
 
 class CpuBackend:
-    target = Target("cpu")
     is_shared = False
 
     def __init__(self, world: Communicator) -> None:
-        self.world = world
+        self.world, self.target = world, Target("cpu")
         # With this, transfers that are left out still take the seconds it gives for their bytes.
         self.link_seconds: Callable[[Transfer, int], float] | None = None
         self.recording: list[tuple[Step, float, float]] | None = None

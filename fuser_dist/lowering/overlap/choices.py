@@ -18,7 +18,7 @@ MOST_CHUNKS = 64
 _COUNTS = (2, 4, 8)
 _STREAMS_TRIED = 6
 _LATENCIES = 4  # a shorter wait than this many starts of a collective is not worth chunks
-_GAIN = 0.99  # more chunks must bring the estimate down to this share
+_GAIN = 0.05  # more chunks must save this share of the time that compute waits for them
 
 
 def overlap(fusion: Fusion, rates: Rates, chunks: int | None = None) -> Fusion:
@@ -62,7 +62,7 @@ def without_streams(fusion: Fusion) -> Fusion:
 def _best_count(
     stream: Stream, chunked: set[Node], best: Ordered, rates: Rates
 ) -> tuple[Fusion, Ordered]:
-    fusion = stream.fusion
+    fusion, gain = stream.fusion, _GAIN * sum(best.stalls.get(node, 0) for node in chunked)
     for count in _COUNTS:
         if count > stream.period:
             break
@@ -70,7 +70,7 @@ def _best_count(
         ordered = order(cut, rates)
         if ordered.seconds > best.seconds:
             break
-        if ordered.seconds < _GAIN * best.seconds:
+        if ordered.seconds < best.seconds - gain:
             fusion, best = cut, ordered
     return fusion, best
 

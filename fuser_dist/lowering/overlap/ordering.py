@@ -22,7 +22,7 @@ _BACKLOG = 2  # weight gradients that may be kept back for a later wait
 class Ordered(NamedTuple):
     fusion: Fusion
     seconds: float
-    stalls: dict[Node, float]  # how long compute stands still for each collective
+    stalls: dict[Node, float]  # how long compute stands still while each collective runs
 
 
 def order(fusion: Fusion, rates: Rates) -> Ordered:
@@ -36,7 +36,7 @@ def order(fusion: Fusion, rates: Rates) -> Ordered:
         )
         nodes += _with_free_nodes(own, best.order) if roles.communicates else own
         seconds += best.now
-        stalls |= {task.nodes[0]: stall for task, stall in best.stalls.items()}
+        stalls |= {task.nodes[0]: min(stall, task.seconds) for task, stall in best.stalls.items()}
     return Ordered(Fusion(fusion.inputs, tuple(nodes), fusion.outputs), seconds, stalls)
 
 

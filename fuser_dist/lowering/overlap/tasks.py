@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fuser_dist.codegen.target import Rates
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.cost import arithmetic_seconds, kernel_seconds, link_seconds
+from fuser_dist.lowering.cost import arithmetic_seconds, group_of, kernel_seconds, link_seconds
 from fuser_dist.lowering.gemm import epilogue
 from fuser_dist.lowering.layouts import BARRIERS
 from fuser_dist.lowering.moves import Communicating
@@ -123,12 +123,8 @@ def _seconds(
 ) -> float:
     first = task.nodes[0]
     if isinstance(op := first.op, Communicating):
-        mesh = op.source.mesh
-        assert mesh is not None and op.target.mesh is not None
-        if mesh == op.target.mesh:
-            ranks = mesh.group(int(mesh.ranks.flat[0]), op.mesh_axes)
-        else:
-            ranks = (*mesh.ranks.ravel().tolist(), *op.target.mesh.ranks.ravel().tolist())
+        assert op.source.mesh is not None
+        ranks = group_of(op, op.source.mesh.last_rank)
         return link_seconds(op.routine, ranks, op.nbytes(first.inputs[0].dtype), rates)
 
     own = set(task.nodes)

@@ -138,7 +138,8 @@ def test_a_stream_axis_set_by_hand_chunks_gemm_and_collective(ranks, rows, specs
     plan = run_ranks(ranks, run)[0]
     assert chunks_of(plan) == [(kind, 3)]
     assert [kernel.scheduler for kernel in plan.kernels].count("matmul") == 3
-    assert sum(isinstance(step, Start) for step in plan.steps) == 3
+    starts = [step for step in plan.steps if isinstance(step, Start)]
+    assert [plan.collective_of(start) for start in starts] == plan.collectives * 3
 
 
 def test_a_pipeline_between_sharded_tensors_copies_nothing():

@@ -1,0 +1,39 @@
+"""`fuser-dist calibrate`: measures the machine for the cost model."""
+
+import argparse
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fuser_dist.codegen.target import Rates
+from fuser_dist.frontend.calibration import calibrate
+from fuser_dist.frontend.session import current_session
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("calibrate", help="measure compute, memory and links under mpirun")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("target.json"),
+        metavar="FILE",
+        help="default: target.json",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    session, rates = current_session(), calibrate()
+    shared = any(session.world.allgather(session.backend.is_shared))
+    if session.world.rank:
+        return
+    print(f"{'':18}{'this machine':>12}{'default':>12}")
+    for (name, value), default in zip(asdict(rates).items(), asdict(Rates()).values(), strict=True):
+        print(f"{name:18}{value:12.3g}{default:12.3g}")
+    if shared:
+        print("ranks share a GPU and take turns on it, so these rates mean nothing")
+    rates.save(options.output)
+    print(
+        f"to plan with them: export FUSER_DIST_TARGET={shlex.quote(str(options.output.resolve()))}"
+    )
