@@ -4,10 +4,13 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+import cupy
 from cuda.bindings import driver
-from cupy.cuda.driver import launchKernel
 
 from fuser_dist.errors import BackendError
+
+
+launchKernel = cupy.cuda.driver.launchKernel
 
 
 def call(name: str, *arguments: Any) -> Any:
