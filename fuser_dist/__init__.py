@@ -1,7 +1,6 @@
 """A distributed fusion compiler and runtime."""
 
 from fuser_dist import ops, testing
-from fuser_dist.collectives.communicator import world
 from fuser_dist.collectives.membership import join_job
 from fuser_dist.errors import (
     BackendError,
@@ -16,6 +15,7 @@ from fuser_dist.frontend.array_type import ArraySpec
 from fuser_dist.frontend.differentiate import checkpoint, grad, value_and_grad
 from fuser_dist.frontend.jit import jit
 from fuser_dist.frontend.profiling import Profile, profile
+from fuser_dist.frontend.session import world
 from fuser_dist.frontend.sharing import from_callback, from_local, shard
 from fuser_dist.frontend.timing import Timing, benchmark, synchronize
 from fuser_dist.frontend.trees import tree_map

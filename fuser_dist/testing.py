@@ -11,13 +11,17 @@ from fuser_dist.collectives.threads import Mailboxes, ThreadNetwork
 from fuser_dist.errors import RankError
 from fuser_dist.ops.arguments import as_int
 
+MOST_THREADS = 1024
+
 T = TypeVar("T")
 
 
 def run_ranks(n: int, fn: Callable[[], T]) -> list[T]:
     """Calls `fn()` on `n` ranks as threads. The first error of any rank is raised here."""
-    if as_int(n, "run_ranks: n") < 1:
-        raise RankError(f"run_ranks: n must be 1 or more, got {n}")
+    if not 1 <= as_int(n, "run_ranks: n") <= MOST_THREADS:
+        raise RankError(f"run_ranks: n must be 1 or more and at most {MOST_THREADS}, got {n}")
+    if not callable(fn):
+        raise RankError(f"run_ranks: fn must be a function, got {fn!r}")
     mailboxes = Mailboxes(int(n))
     results: list[Any] = [None] * n
     errors: list[BaseException] = []
@@ -47,6 +51,7 @@ def as_rank(rank: int, size: int) -> AbstractContextManager[Communicator]:
 
     The plans are the real ones, so they can be timed; their results mean nothing.
     """
+    rank, size = as_int(rank, "as_rank: rank"), as_int(size, "as_rank: size")
     if not 0 <= rank < size:
         raise RankError(f"rank {rank} is not one of {size} ranks")
     return joined(Solitary(rank, size))

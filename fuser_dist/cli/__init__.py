@@ -2,14 +2,44 @@
 
 import argparse
 import importlib
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 
-from fuser_dist.errors import FuserError
+from fuser_dist.collectives.communicator import world
+from fuser_dist.collectives.mpi import MpiNetwork
+from fuser_dist.errors import BackendError, FuserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    network = _launched()
+    with ExitStack() as quiet:
+        if network and network.rank > 0:  # rank 0 prints the same help or usage
+            quiet.enter_context(redirect_stdout(io.StringIO()))
+            quiet.enter_context(redirect_stderr(io.StringIO()))
+        options = _parser().parse_args(argv)
+    try:
+        return int(options.run(options) or 0)
+    except KeyboardInterrupt:
+        message, status = "interrupted", 130
+    except (FuserError, OSError, MemoryError) as error:
+        message, status = str(getattr(error, "message", error)) or "out of memory", 1
+    if network:
+        network.job.fail(f"rank {network.rank} failed: {message}", status)
+    print(f"fuser-dist: {message}", file=sys.stderr)
+    return status
+
+
+def _launched() -> MpiNetwork | None:
+    with suppress(BackendError):
+        if isinstance(network := world().network, MpiNetwork):
+            return network
+    return None
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fuser-dist", description="A distributed fusion compiler and runtime."
     )
@@ -18,9 +48,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = importlib.import_module(f"{__name__}.{found.name}")
         if hasattr(module, "register"):
             module.register(commands)
-    options = parser.parse_args(argv)
-    try:
-        return int(options.run(options) or 0)
-    except (FuserError, OSError) as error:
-        print(f"fuser-dist: {getattr(error, 'message', error)}", file=sys.stderr)
-        return 1
+    return parser

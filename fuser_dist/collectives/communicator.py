@@ -12,7 +12,7 @@ from typing import Any
 from fuser_dist.collectives.mpi import MpiNetwork
 from fuser_dist.collectives.network import Network, Solitary
 from fuser_dist.collectives.watchdog import EXIT
-from fuser_dist.errors import BackendError, RankError, user_line
+from fuser_dist.errors import BackendError, RankError, ShapeError, user_line
 from fuser_dist.mesh.device_mesh import DeviceMesh
 
 CALL = "the call"
@@ -98,7 +98,8 @@ class Communicator:
 
     def abandon_call(self, error: BaseException) -> None:
         """Notes that `error` broke off a call, in which the other ranks may still need this one."""
-        if self.watchdog and not isinstance(error, RankError):
+        # A disagreement comes before all transfers, and a bad index is raised after them.
+        if self.watchdog and not isinstance(error, RankError | ShapeError):
             self.watchdog.failed = self.watchdog.calls, "".join(traceback.format_exception(error))
 
     def __repr__(self) -> str:

@@ -76,7 +76,10 @@ class Watchdog:
                     self._check_failed_call(*self.failed)
                     next_check = time.monotonic() + 3 * _ANSWER_SECONDS
         except Exception as error:
-            self._job.fail(f"rank {self._rank} failed in {self.call}: {error}")
+            cause, where = getattr(error, "message", error), self._status().line
+            self._job.fail(
+                f"rank {self._rank} failed after it began {self.call}, at {where}: {cause}"
+            )
 
     def _time_out(self, wait: object) -> bool:
         """Ends the job, unless nobody needs the missing ranks. Says whether all has been said."""

@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import numpy as np
 
 from fuser_dist.collectives.communicator import Intent
 from fuser_dist.errors import FuserError, ShapeError, TraceError
-from fuser_dist.frontend.array_type import ArrayType
+from fuser_dist.frontend.array_type import ArrayType, array_type
 from fuser_dist.frontend.session import Session
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.factors import Shape
+from fuser_dist.ir.fusion import active_builder
 from fuser_dist.mesh.cuts import positions
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import Spec
+from fuser_dist.ops.tensor_view import TensorView, as_view
 from fuser_dist.runtime.backend import Block
 
 
@@ -116,8 +119,67 @@ class ShardedArray:
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         raise TraceError("a ShardedArray is not a NumPy array: use .gather() or .local")
 
+    def __iter__(self) -> Iterator[TensorView]:
+        return iter(_traced(self))
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        """By identity, which `loss == 0` must not be mistaken for."""
+        if isinstance(other, int | float | np.generic):
+            return _traced(self) == other
+        return self is other
+
+    def __deepcopy__(self, _: Any = None) -> "ShardedArray":
+        session, own = self.storage.session, self.type
+        block = session.backend.upload(session.backend.download(self.block))
+        dense = array_type(own.sharding, own.dtype, own.spec, block.layout)
+        return ShardedArray(dense, Storage(session, block.owner, block.base))
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TraceError("a ShardedArray cannot be pickled: save its .gather() or its .local")
+
     def __repr__(self) -> str:
         return f"ShardedArray({self.type})"
+
+
+def _traced(array: ShardedArray) -> TensorView:
+    """Operators work only on an array that a function closes over, while that is traced."""
+    if active_builder() is None:
+        raise TraceError(
+            "a ShardedArray has no arithmetic, comparison or indexing outside jit: "
+            "compute in a jitted function, or use .gather() or .item()"
+        )
+    return as_view(array)
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(_traced(self), name)(*others)
+
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "pow", "matmul")
+for _name in (
+    *_ARITHMETIC,
+    *(f"r{n}" for n in _ARITHMETIC),
+    "neg",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "getitem",
+):
+    setattr(ShardedArray, f"__{_name}__", _operator(f"__{_name}__"))
 
 
 def owned_slices(sharding: Sharding, rank: int) -> list[tuple[slice, ...]]:

@@ -40,7 +40,12 @@ class Jitted:
 
     def inline(self, *args: Any, **kwargs: Any) -> Any:
         """The function's body, on traced values."""
-        result = self.function(*args, **kwargs)
+        try:
+            result = self.function(*args, **kwargs)
+        except RecursionError:
+            raise TraceError(
+                "calls nest too deeply: a traced function can recurse only on static arguments"
+            ) from None
         return result if self.out_specs is None else with_specs(result, self.out_specs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +126,13 @@ def jit(  # type: ignore[misc]
     donate_argnames: str | Sequence[str] = (),
     out_specs: Any = None,
     overlap: bool | int = True,
+    **unknown: Any,
 ) -> Any:
     """Compiles `f` once for each input signature. Without `f`, gives a decorator."""
+    if unknown:
+        raise TraceError(
+            f"jit has no option {next(iter(unknown))!r}; "
+            "its options are static_argnames, donate_argnames, out_specs and overlap"
+        )
     options = (static_argnames, donate_argnames, out_specs, overlap)
     return (lambda f: Jitted(f, *options)) if f is None else Jitted(f, *options)

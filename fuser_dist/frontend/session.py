@@ -4,7 +4,8 @@ import os
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from fuser_dist.collectives.communicator import Communicator, world
+from fuser_dist.collectives.communicator import Communicator
+from fuser_dist.collectives.communicator import world as _world
 from fuser_dist.errors import ShardingError
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.runtime.backend import backend_name, open_backend
@@ -26,9 +27,20 @@ class Session:
 
 
 def current_session() -> Session:
-    communicator, given = world(), os.environ.get("FUSER_DIST_BACKEND", "")
+    communicator, given = _world(), os.environ.get("FUSER_DIST_BACKEND", "")
     sessions: dict[str, Session] = communicator.sessions
     if given not in sessions:
         name = backend_name(given)
         sessions[given] = sessions[name] = sessions.get(name) or Session(communicator, name)
     return sessions[given]
+
+
+def world() -> Communicator:
+    """The communicator of this job. Without a launcher it has one rank.
+
+    Under one it takes this rank's GPU, so that the program's own arrays are made there.
+    """
+    communicator = _world()
+    if communicator.network.has_processes and not communicator.sessions:
+        current_session()
+    return communicator

@@ -1,7 +1,7 @@
 """Takes a call's arguments apart: into what selects a plan, and what the plan runs on."""
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,12 +56,13 @@ class Parameters:
         self.positional = [n for n, p in known.items() if p.kind < p.VAR_POSITIONAL]
         self.rest = next((n for n, p in known.items() if p.kind is p.VAR_POSITIONAL), "args")
         self.static, self.donated = (
-            [n] if isinstance(n, str) else list(n) for n in (static, donated)
+            list(n) if isinstance(n, Iterable) and not isinstance(n, str) else [n] * (n is not None)
+            for n in (static, donated)
         )
         takes_any = any(p.kind is p.VAR_KEYWORD for p in known.values())
         for option, names in (("static_argnames", self.static), ("donate_argnames", self.donated)):
             for name in names:
-                if name not in known and not takes_any:
+                if not isinstance(name, str) or (name not in known and not takes_any):
                     raise TraceError(f"{option} has {name!r}, but the parameters are {list(known)}")
 
     def name_of(self, position: int) -> str:
@@ -98,13 +99,16 @@ class Arguments:
         self.parameters, self.args, self.kwargs, self.session = parameters, args, kwargs, session
         self.values: list[Any] = []
         parts: list[Hashable] = []
-        for arg in args:
-            if type(arg) is ShardedArray:  # the usual case, without two calls
-                self.values.append(arg)
-                parts.append(arg.type)
-            else:
-                parts.append(trees.flatten(arg, self._leaf))
-        self.key = tuple(parts), trees.flatten(kwargs, self._leaf) if kwargs else None
+        try:
+            for arg in args:
+                if type(arg) is ShardedArray:  # the usual case, without two calls
+                    self.values.append(arg)
+                    parts.append(arg.type)
+                else:
+                    parts.append(trees.flatten(arg, self._leaf))
+            self.key = tuple(parts), trees.flatten(kwargs, self._leaf) if kwargs else None
+        except RecursionError:
+            raise TraceError("an argument nests too deeply, or contains itself") from None
 
     def _leaf(self, value: Any) -> ArrayType | Static:
         if type(value) is not ShardedArray:

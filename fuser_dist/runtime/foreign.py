@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fuser_dist.errors import ShapeError
 from fuser_dist.ir.dtypes import BFLOAT16, as_dtype
 
 _HOST_DEVICES = (1, 3)  # DLPack's plain and pinned host memory
@@ -24,6 +25,16 @@ def detached(array: Any) -> Any:
 
 def on_host(array: Any, what: str = "the array") -> np.ndarray:
     """A NumPy array of a supported dtype, on the same memory if that is the host's."""
+    if hasattr(array, "filled"):
+        raise ShapeError(f"{what} is masked, and the mask would be lost: pass its .filled(value)")
+    try:
+        result = _as_numpy(array)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise ShapeError(f"{what} is no dense array of numbers: {error}") from None
+    return result.astype(as_dtype(result.dtype, f"the dtype of {what}"), copy=False)
+
+
+def _as_numpy(array: Any) -> np.ndarray:
     if hasattr(array, "detach"):
         import torch  # it is loaded, since this is one of its tensors
 
@@ -31,5 +42,4 @@ def on_host(array: Any, what: str = "the array") -> np.ndarray:
         if tensor.dtype == torch.bfloat16:  # NumPy's DLPack lacks it
             return np.asarray(tensor.view(torch.int16).numpy().view(BFLOAT16))
         array = tensor.numpy()
-    result = np.asarray(array.get() if is_on_gpu(array) and hasattr(array, "get") else array)
-    return result.astype(as_dtype(result.dtype, f"the dtype of {what}"), copy=False)
+    return np.asarray(array.get() if is_on_gpu(array) and hasattr(array, "get") else array)
