@@ -181,7 +181,7 @@ def _cache() -> str:
 
 def _launchers() -> Iterator[Finding]:
     """Tries those on the PATH, or else the one beside this interpreter."""
-    found = {os.path.realpath(p): p for p in map(shutil.which, ("mpiexec", "mpirun")) if p}
+    found = {os.path.dirname(p): p for p in map(shutil.which, ("mpirun", "mpiexec")) if p}
     beside = shutil.which("mpiexec", path=os.path.dirname(sys.executable))
     for launcher in list(found.values()) or ([beside] if beside else []):
         yield _check("collective", partial(_trial, launcher))

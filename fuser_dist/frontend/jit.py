@@ -120,7 +120,7 @@ def jit(
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
 
 
-def jit(  # type: ignore[misc]
+def jit(
     f: Callable[..., Any] | None = None,
     static_argnames: str | Sequence[str] = (),
     donate_argnames: str | Sequence[str] = (),

@@ -60,8 +60,11 @@ class Executable(Protocol):
 
 class Backend(Protocol):
     target: Target
-    is_shared: bool  # whether other ranks use the same GPU
     link_seconds: Callable[[Transfer, int], float] | None  # to emulate links for a rank alone
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether any ranks use the same GPU. All ranks must first ask at the same point."""
 
     def upload(self, array: np.ndarray) -> Block:
         """A dense copy."""

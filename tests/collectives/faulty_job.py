@@ -43,6 +43,14 @@ if meets("stuck first"):
     time.sleep(1000)
 
 world = fuser.world()
+if meets("raise while NCCL starts") or meets("stuck while NCCL starts"):
+    from fuser_dist.runtime.cuda.transports import Nccl
+
+    def connect(*_):
+        may_raise("while NCCL starts")
+        time.sleep(1000)
+
+    Nccl.connect = connect
 x = fuser.shard(np.arange(6.0), fuser.DeviceMesh([0, 1, 2]), ("x",))
 assert total(x).item() == 15
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.collectives.launchers import LAUNCHERS, assert_gone, each_launcher, finish
 
+GPU = pytest.mark.gpu
 JOB = Path(__file__).with_name("faulty_job.py")
 # Ranks on a busy machine, or compiling for a GPU, must not seem stuck before the planted fault.
 SHORT = {"FUSER_DIST_TIMEOUT": "4", "FUSER_DIST_BACKEND": "cpu"}
@@ -27,7 +28,10 @@ def failed(launcher, *arguments, **env):
 
 
 @each_launcher
-@pytest.mark.parametrize("when", ["first", "while compiling", "between calls"])
+@pytest.mark.parametrize(
+    "when",
+    ["first", "while compiling", "between calls", pytest.param("while NCCL starts", marks=GPU)],
+)
 def test_a_rank_raises(launcher, when):
     output = failed(launcher, f"raise {when}")
     assert output.count("Traceback") == 1
@@ -89,6 +93,19 @@ import fuser_dist
     status, output = launcher.run(3, "-c", program, FUSER_DIST_TIMEOUT="1")
     assert status != 0
     assert "_wait_for_every_rank_to_import_fuser_dist" in output
+
+
+@GPU
+def test_a_rank_is_stuck_while_nccl_starts():
+    output = failed(LAUNCHERS[0], "stuck while NCCL starts", FUSER_DIST_TIMEOUT="15")
+    assert "missing: rank 2\n" in output
+    assert "rank 0, rank 1: waiting for NCCL to start in total" in output
+
+
+@GPU
+def test_nccl_fails():
+    output = failed(LAUNCHERS[0], "none", NCCL_NET="nonesuch")
+    assert re.search(f"NCCL.*{re.escape(line_of('== 15'))}", output)
 
 
 def test_a_wait_in_a_library_times_out():
