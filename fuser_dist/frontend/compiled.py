@@ -22,7 +22,7 @@ from fuser_dist.mesh.spec import spell
 
 def plan_of(traced: Traced, rank: int, target: Target, alone: bool = False) -> Plan:
     layouts = [own.layout_on(rank) for own in traced.types]
-    return plan_rank(traced.program, rank, layouts, target, alone)
+    return plan_rank(traced.program, rank, layouts, target, alone, traced.names)
 
 
 class Compiled:

@@ -9,14 +9,18 @@ from typing import Any, TypeVar, overload
 from fuser_dist.codegen.target import Target
 from fuser_dist.collectives.communicator import world
 from fuser_dist.errors import ShardingError, TraceError
+from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.compiled import Compiled, plan_of
 from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.signature import Arguments, Parameters, Static, is_static
 from fuser_dist.frontend.tracing import trace, with_specs
+from fuser_dist.frontend.trees import tree_map
 from fuser_dist.ir.fusion import active_builder
 from fuser_dist.lowering.plan import Plan
 from fuser_dist.ops.arguments import as_int
+from fuser_dist.ops.tensor_view import as_view
 from fuser_dist.runtime.backend import backend_name
+from fuser_dist.runtime.foreign import is_array
 
 MOST_SIGNATURES = 256  # that one function keeps compiled
 
@@ -50,6 +54,7 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_builder() is not None:
+            args, kwargs = tree_map(_as_traced, self.parameters.with_statics(args, kwargs))
             return self.inline(*args, **kwargs)
         arguments = Arguments(self.parameters, args, kwargs, current_session())
         return self.cached(arguments.key, arguments, self._compile)(arguments.values)
@@ -95,6 +100,13 @@ class Jitted:
         """The plan of `rank`, by default this one. It needs no GPU and no other rank."""
         traced = trace(self.inline, Arguments(self.parameters, args, kwargs, None), self.overlap)
         return plan_of(traced, *planned_for(rank, backend))
+
+
+def _as_traced(leaf: Any) -> Any:
+    """An inlined function gets its arrays as it would if it were called by itself."""
+    if isinstance(leaf, Static):
+        return leaf.value
+    return as_view(leaf) if isinstance(leaf, ShardedArray) or is_array(leaf) else leaf
 
 
 def planned_for(rank: int | None, backend: str | None) -> tuple[int, Target]:

@@ -116,6 +116,20 @@ def test_an_array_that_is_closed_over_has_operators():
     assert_matches(jit(lambda x: 2 * w[0] - x)(DATA), 2 * DATA[0] - DATA)
 
 
+def test_an_inlined_method_gets_its_instance_its_statics_and_traced_arrays():
+    class Layer:
+        scale = 3
+
+        @jit(static_argnames="shape")
+        def apply(self, x, weights, shape):
+            assert all(type(w) is fuser.TensorView for w in weights.values())
+            return ops.reshape(x @ weights["a"].T @ weights["b"] * self.scale, shape)
+
+    weights = {"a": fuser.shard(DATA, MESH), "b": DATA}
+    y = jit(lambda x: Layer().apply(x, weights, shape=(np.int64(12),)))(DATA)
+    assert_matches(y, (DATA @ DATA.T @ DATA * 3).ravel())
+
+
 def test_a_copy_outlives_the_donation_of_its_original():
     x = fuser.from_local(DATA.copy().T, MESH, ("x", None))
     kept = copy.deepcopy({"x": x})["x"]
