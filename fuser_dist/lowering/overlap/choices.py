@@ -63,8 +63,10 @@ def _best_count(
     stream: Stream, chunked: set[Node], best: Ordered, rates: Rates
 ) -> tuple[Fusion, Ordered]:
     fusion, gain = stream.fusion, _GAIN * sum(best.stalls.get(node, 0) for node in chunked)
+    launches = rates.kernel_seconds * sum(node.op.kind is Kind.LIBRARY for node in chunked)
     for count in _COUNTS:
-        if count > stream.period:
+        # Twice the chunks halve the waits at best, and double the launches.
+        if count > stream.period or sum(best.stalls.values()) / 2 < gain + launches * count / 2:
             break
         cut = pipeline(stream, chunked, count)
         ordered = order(cut, rates)

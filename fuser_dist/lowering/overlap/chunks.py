@@ -8,6 +8,7 @@ with one chunk's rows after the other's, and a chunk is a plain slice of it.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ def width(sharding: Sharding, axis: int) -> int:
     return largest_extent(sharding.shape[axis], sharding.cuts[axis])
 
 
+@lru_cache(maxsize=1024)
 def repeats(sharding: Sharding, axis: int, period: int) -> bool:
     """Whether each rank owns one block of the axis, which starts at a multiple of `period`."""
     extent, cuts = sharding.shape[axis], sharding.cuts[axis]
@@ -54,17 +56,19 @@ class Chunking(NamedTuple):
     def size(self, chunk: int, extent: int) -> int:
         return self.before(chunk + 1, extent) - self.before(chunk, extent)
 
-    def sharding(self, whole: Sharding, axis: int, chunk: int) -> Sharding:
-        extent, unit = self.size(chunk, whole.shape[axis]), self.size(chunk, self.period)
-        cuts = tuple(with_runs(cut, [extent], [unit]) for cut in whole.cuts[axis])
-        return whole._replace(shape=replaced(whole.shape, axis, extent)).with_cuts(axis, cuts)
-
     def stacking(self, extent: int) -> np.ndarray:
         """The positions, in the order of a stacked tensor."""
         edges = self.period * np.arange(self.chunks) // self.chunks
         return np.argsort(
             np.searchsorted(edges, np.arange(extent) % self.period, "right"), stable=True
         )
+
+
+@lru_cache(maxsize=1024)
+def chunk_sharding(whole: Sharding, axis: int, chunking: Chunking, chunk: int) -> Sharding:
+    extent, unit = (chunking.size(chunk, n) for n in (whole.shape[axis], chunking.period))
+    cuts = tuple(with_runs(cut, [extent], [unit]) for cut in whole.cuts[axis])
+    return whole._replace(shape=replaced(whole.shape, axis, extent)).with_cuts(axis, cuts)
 
 
 @dataclass(frozen=True)

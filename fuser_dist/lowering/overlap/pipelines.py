@@ -8,7 +8,15 @@ from fuser_dist.ir.fusion import Builder, Fusion
 from fuser_dist.ir.nodes import Node, Op, Tensor
 from fuser_dist.lowering.layouts import BARRIERS
 from fuser_dist.lowering.moves import Collective, Move
-from fuser_dist.lowering.overlap.chunks import Chunk, Chunking, Part, Reorder, Stack, width
+from fuser_dist.lowering.overlap.chunks import (
+    Chunk,
+    Chunking,
+    Part,
+    Reorder,
+    Stack,
+    chunk_sharding,
+    width,
+)
 from fuser_dist.lowering.overlap.streams import Stream
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.elementwise import add
@@ -101,7 +109,7 @@ class _Pipeliner(Builder):
         return form[tensor]
 
     def _sharding(self, tensor: Tensor, chunk: int) -> Sharding:
-        return self.chunking.sharding(tensor.placed, self.stream.axes[tensor], chunk)
+        return chunk_sharding(tensor.placed, self.stream.axes[tensor], self.chunking, chunk)
 
     def _part(self, tensor: Tensor, chunk: int) -> Tensor:
         if (tensor, chunk) not in self.parts:
