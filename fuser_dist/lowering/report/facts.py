@@ -37,7 +37,7 @@ def summary(plan: "Plan") -> str:
         return text
     alone = max(span.end for span in timeline(plan.steps, plan.target.rates, links=False))
     exposed = duration(plan.estimated_seconds - alone)
-    return f"{text}, of which {exposed} for {duration(transfers)} of transfers"
+    return f"{text} (transfers take {duration(transfers)} and add {exposed})"
 
 
 class TensorRow(NamedTuple):

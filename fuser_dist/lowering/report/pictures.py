@@ -99,7 +99,7 @@ def timelines(plans: Mapping[str, "Plan"]) -> Element:
 def _band(name: str, plan: "Plan", top: int, longest: float) -> list[Element]:
     scale = (_WIDTH - _LEFT - _RIGHT) / longest
     lanes = {"compute": top + 32, "communication": top + 36 + _LANE}
-    heading = f"{name}: {facts.duration(plan.estimated_seconds)}"
+    heading = f"{name}: estimated {facts.duration(plan.estimated_seconds)}"
     parts = [_text(heading, _LEFT, top + 22, font_size=13, font_weight=600)]
     parts += [_text(lane, _LEFT - 8, y + 17, "end", fill=_FAINT) for lane, y in lanes.items()]
 
