@@ -1,0 +1,187 @@
+"""Runs a definition on this rank's shards."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fuser_dist.collectives.communicator import Intent, by_itself, world
+from fuser_dist.errors import ShapeError, ShardingError
+from fuser_dist.frontend.array import ShardedArray
+from fuser_dist.frontend.sharing import from_local
+from fuser_dist.mesh.device_mesh import DeviceMesh
+from fuser_dist.mesh.spec import Spec, spell
+from fuser_dist.nvfuser.annotations import annotated, in_effect, mesh_axes, mesh_for
+from fuser_dist.nvfuser.enums import DataType, stored_as
+from fuser_dist.nvfuser.profiler import ProfiledJitted
+from fuser_dist.nvfuser.pytorch_utils import nvfuser_dtype_to_torch_dtype
+from fuser_dist.nvfuser.replay import placed_outputs
+from fuser_dist.nvfuser.tensor_view import TensorView
+from fuser_dist.nvfuser.values import Fusion, Val
+from fuser_dist.ops.pointwise import convert
+from fuser_dist.torch import backend_device, local_tensor, on_torch_stream
+
+Shapes = tuple[tuple[int, ...], ...]
+_SHAPES = Intent({"the call": "FusionDefinition.execute"})
+
+
+class Result(NamedTuple):
+    """An output, and the mesh axes on each of its axes, as in "" or "yx"."""
+
+    array: ShardedArray
+    mesh: DeviceMesh | None
+    cut_on: tuple[str, ...]
+
+
+class Executor:
+    """Of a definition as it is now. It keeps a plan for each signature."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        if not fusion.results:
+            raise NotImplementedError("the definition has no outputs: call add_output")
+        self.fusion, self.edits = fusion, fusion.edits
+        self.is_random = fusion.seed in fusion.needed()
+        self.inputs = fusion.arguments + [fusion.seed] * self.is_random
+        self.tensors = {i: x for i, x in enumerate(self.inputs) if isinstance(x, TensorView)}
+        self.shapes_vary = any(
+            axis.size is None and mesh_axes(logical)
+            for x in self.tensors.values()
+            for axis, logical in zip(x.axes, x.domains.logical, strict=True)
+        )
+        self.jitted = ProfiledJitted(self.definition, "fixed")
+        self._specs: dict[tuple[int, tuple[int, ...]], tuple[DeviceMesh | None, Spec]] = {}
+
+    def definition(self, inputs: Sequence[Any], fixed: Sequence[Any]) -> list[Result]:
+        """The traced function. Each input is in one of the two lists, and None in the other."""
+        given = {
+            val: number if view is None else convert(view, stored_as(val.type))
+            for val, view, number in zip(self.inputs, inputs, fixed, strict=True)
+        }
+        results: list[Any] = []
+        for view, sharding in placed_outputs(self.fusion, given):
+            cut_on = tuple("".join(cut.axis for cut in cuts) for cuts in sharding.cuts)
+            results.append((view, sharding.mesh, cut_on))
+        return results
+
+    def context(self) -> Any:
+        """A definition without a mesh concerns this rank alone."""
+        return contextlib.nullcontext() if self.fusion.meshes else by_itself()
+
+    def checked(self, inputs: Sequence[Any]) -> list[Any]:
+        """One tensor or Python number for each input, and the seed of this call."""
+        flat = [x for one in inputs for x in (one if isinstance(one, list | tuple) else [one])]
+        if len(flat) != len(self.fusion.arguments):
+            raise ShapeError(
+                f"the definition has {len(self.fusion.arguments)} inputs, got {len(flat)}"
+            )
+        if self.is_random:
+            # Every rank draws, so that generators that were in step stay so.
+            flat.append(world().allgather(int(torch.randint(1 << 62, ())))[0])
+        device = backend_device()
+        return [_checked(val, flat[i], f"input {i}", device) for i, val in enumerate(self.inputs)]
+
+    def arrays(self, values: Sequence[Any]) -> list[Any]:
+        """`values` with a `ShardedArray` for each tensor that has a mesh."""
+        result, shapes = list(values), tuple(tuple(values[i].shape) for i in self.tensors)
+        by_rank = None
+        if self.shapes_vary and not world().agree(_SHAPES, hash(shapes) % (1 << 56))():
+            by_rank = world().allgather(shapes)
+        for k, (i, tensor) in enumerate(self.tensors.items()):
+            local = values[i].view(torch.int64) if tensor.type is DataType.UInt64 else values[i]
+            shape = _global_shape(tensor, shapes[k], by_rank and [own[k] for own in by_rank])
+            if (i, shape) not in self._specs:
+                sharding = in_effect(annotated(tensor, shape))
+                self._specs[i, shape] = sharding.mesh, spell(sharding)
+            mesh, spec = self._specs[i, shape]
+            try:
+                if mesh is None and shape != shapes[k]:
+                    raise ShapeError(f"it is defined with the shape {shape}, but has {shapes[k]}")
+                result[i] = local if mesh is None else from_local(local, mesh, spec, shape)
+            except (ShapeError, ShardingError) as error:
+                raise type(error)(f"input {i}: {error.message}") from None
+        return result
+
+    def run(self, values: Sequence[Any]) -> list[Result]:
+        """The outputs that are returned, after overwriting the inputs that others alias."""
+        pairs = list(zip(self.inputs, self.arrays(values), strict=True))
+        traced = [None if val.is_static else +x if type(x) is bool else x for val, x in pairs]
+        fixed = tuple(x if val.is_static else None for val, x in pairs)
+        results = [Result(*result) for result in self.jitted(traced, fixed)]
+        returned = []
+        for result, (_, overwritten) in zip(results, self.fusion.results, strict=True):
+            if overwritten is None:
+                returned.append(result)
+            elif result.array.local is not None:
+                target = values[self.inputs.index(overwritten)].detach()
+                target.copy_(_tensor(result.array, overwritten.type))
+        return returned
+
+    def tensors_of(
+        self, results: Sequence[Result], values: Sequence[Any], device: Any
+    ) -> list[Any]:
+        if device is None:
+            given = (values[i].device for i in self.tensors if values[i].ndim)
+            device = next(given, backend_device())
+        plain = (output.value for output in self.fusion.results if output.overwrites is None)
+        pairs = zip(results, plain, strict=True)
+        device = backend_device() if isinstance(device, int) else device
+        return [_tensor(result.array, val.type).to(device) for result, val in pairs]
+
+    def __call__(self, inputs: Sequence[Any], device: Any = None) -> tuple[list[Any], list[Result]]:
+        with self.context(), on_torch_stream():
+            values = self.checked(inputs)
+            results = self.run(values)
+            return self.tensors_of(results, values, device), results
+
+
+def _tensor(array: ShardedArray, dtype: DataType) -> Any:
+    """Outside the array's mesh it has a shard's shape, and no meaning."""
+    if array.local is None:
+        shape, own = array.type.sharding.largest_shape(), nvfuser_dtype_to_torch_dtype(dtype)
+        return torch.empty(shape, dtype=own, device=backend_device())
+    tensor = local_tensor(array)
+    return tensor.view(torch.uint64) if dtype is DataType.UInt64 else tensor
+
+
+def _checked(val: Val, given: Any, name: str, device: Any) -> Any:
+    if not isinstance(val, TensorView):
+        number = given.item() if isinstance(given, np.generic) else given
+        kind = stored_as(val.type).kind
+        if not isinstance(number, int if kind in "biu" else int | float):
+            raise ShapeError(f"{name} is a scalar of {val.type}, got {given!r}")
+        return bool(number) if kind == "b" else int(number) if kind in "iu" else float(number)
+    if not isinstance(given, torch.Tensor):
+        raise ShapeError(f"{name} is a tensor, got {given!r}")
+    if (given.ndim, given.dtype) != (val.ndim, nvfuser_dtype_to_torch_dtype(val.type)):
+        raise ShapeError(
+            f"{name} is defined as {val.type} with {val.ndim} axes, "
+            f"but is {given.dtype} of shape {tuple(given.shape)}"
+        )
+    if given.ndim and given.is_cpu and device.type != "cpu":
+        raise ShapeError(f"{name} is on the CPU, where only 0-d tensors may be on the cuda backend")
+    return given
+
+
+def _global_shape(tensor: TensorView, local: Sequence[int], by_rank: Any) -> tuple[int, ...]:
+    """`by_rank` has every rank's local shape, unless all are equal."""
+    mesh, shape = mesh_for(tensor), []
+    for i, axis in enumerate(tensor.axes):
+        names = mesh_axes(tensor.domains.logical[i])
+        if axis.size is not None or mesh is None:
+            shape.append(local[i] if axis.size is None else axis.size)
+        elif by_rank and mesh.last_rank < len(by_rank):
+            group = mesh.group(mesh.last_rank, [mesh.axis(name) for name in names])
+            shape.append(sum(by_rank[rank][i] for rank in group))
+        else:
+            shape.append(local[i] * math.prod(map(mesh.extent, names)))
+    return tuple(shape)
+
+
+def executor_of(fusion: Fusion) -> Executor:
+    if fusion.executor is None or fusion.executor.edits != fusion.edits:
+        fusion.executor = Executor(fusion)
+    executor: Executor = fusion.executor
+    return executor

@@ -1,0 +1,105 @@
+"""Jitted functions on plain tensors under autograd."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import fuser_dist as fuser
+from fuser_dist import ops
+from fuser_dist.torch import function
+from tests.nvfuser.programs import DEVICE, assert_close, line, on_ranks, randn
+
+
+def leaf(*shape, seed=0, dtype=torch.float64):
+    return randn(*shape, seed=seed, dtype=dtype).requires_grad_()
+
+
+@on_ranks()
+def test_trees_statics_and_results_without_a_gradient(d):
+    @function
+    @fuser.jit(static_argnames="axis")
+    def layer(x, parameters, axis, *, shift):
+        y = ops.reshard(x, ("x", None), line(d)) @ parameters["w"] + parameters["frozen"] + shift
+        return {
+            "y": ops.softmax(y, axis),
+            "best": ops.argmax(y, axis),
+            "unused": y,
+            "name": "layer",
+        }
+
+    x, w, frozen = leaf(5, 3), leaf(3, 4), randn(4, dtype=torch.float64)
+    result = layer(x, {"w": w, "frozen": frozen}, 0, shift=0.5)
+    wanted, g = (x @ w + frozen + 0.5).softmax(0), randn(5, 4, dtype=torch.float64)
+    assert_close(result["y"], wanted)
+    assert torch.equal(result["best"], wanted.argmax(0)) and result["name"] == "layer"
+    with torch.autograd.set_multithreading_enabled(
+        False
+    ):  # thread ranks would queue on one GPU thread
+        grads = torch.autograd.grad(result["y"], (x, w), g)
+    for pair in zip(grads, torch.autograd.grad(wanted, (x, w), g), strict=True):
+        assert_close(*pair)
+    with torch.no_grad():
+        assert_close(layer(x, {"w": w, "frozen": frozen}, 0, shift=0.5)["y"], wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_change_in_place_is_an_error_only_where_backward_reads_it(dtype):
+    layer = function(lambda a, b: ops.sin(a) + b)
+    x = leaf(6, dtype=dtype)
+    a, b = x * 1, x * 2
+    y = layer(a, b)
+    b.zero_()
+    y.mul_(3).sum().backward(retain_graph=True)
+    assert_close(x.grad, 3 * (x.double().cos() + 2))
+    a.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_change_in_place_of_a_result_never_gives_a_wrong_gradient():
+    x, w = leaf(4, 32), leaf(32, 2)
+
+    def both(x, w):
+        product = x @ w
+        return product, product * product
+
+    product, squares = function(both)(x, w)
+    product.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        squares.sum().backward()
+
+
+def test_backward_frees_what_forward_saved_unless_the_graph_is_retained():
+    x, w = leaf(4, 32), leaf(32, 2)
+    loss = function(lambda x, w: ops.sum(ops.sin(x @ w)))(x, w)
+    saved = weakref.ref(loss.grad_fn.call.pullback)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert_close(w.grad, 2 * x.T @ (x @ w).cos())
+    gc.collect(0)
+    assert saved() is None
+    with pytest.raises(RuntimeError, match="retain_graph=True"):
+        loss.backward()
+
+
+def test_under_pytorchs_checkpoint():
+    from torch.utils.checkpoint import checkpoint
+
+    x, layer = leaf(6), function(ops.sin)
+    checkpoint(lambda x: layer(x.exp()) ** 2, x, use_reentrant=False).sum().backward()
+    assert_close(x.grad, (2 * x.exp()).sin() * x.exp())
+
+
+@pytest.mark.gpu
+def test_work_is_ordered_on_pytorchs_current_stream():
+    layer, x = function(lambda x: x * x), torch.zeros(1 << 20, device=DEVICE, requires_grad=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for value in range(1, 5):
+            torch.cuda._sleep(20_000_000)
+            y = layer(x + value)
+            torch.cuda._sleep(20_000_000)
+            (grad,) = torch.autograd.grad(y, x, torch.full_like(y, 3))
+            assert (y == value**2).all() and (grad == 6 * value).all()
