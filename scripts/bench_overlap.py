@@ -33,7 +33,7 @@ def estimated(case, ranks, overlap, links):
     config, x, parameters = inputs(case, ranks)
     step = fuser.jit(block, static_argnames="config", overlap=overlap)
     plans = fuser.vjp_plans(step, x, parameters, 0, config, rank=0, backend="cuda")
-    ends = [max(s.end for s in timeline(p.steps, p.target.rates, links)) for p in plans]
+    ends = [timeline(plan.steps, plan.target.rates, links)[-1].end for plan in plans]
     chunks = " / ".join("".join(str(own.chunks) for own in plan.collectives) for plan in plans)
     return np.array(ends) * 1e3, chunks
 

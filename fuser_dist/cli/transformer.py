@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -122,10 +123,10 @@ def _measure(options: argparse.Namespace, mesh: fuser.DeviceMesh) -> tuple[dict[
     steps = profile(lambda: fuser.vjp(step, x, parameters, 0, config)[1](cotangent))
     lagging, compute = None if shared else steps.lagging_rank, steps.compute_ms_by_rank
     if lagging is not None:
-        others = max(ms for rank, ms in compute.items() if rank != lagging)
+        others = statistics.median(ms for rank, ms in compute.items() if rank != lagging)
         notes.append(
             f"rank {lagging} lags: its kernels take {compute[lagging]:.3f} ms, "
-            f"no other's more than {others:.3f}"
+            f"the others' about {others:.3f}"
         )
 
     settings = vars(options) | {"backend": backend, "mesh": list(mesh.shape), "batch": x.shape[0]}

@@ -1,6 +1,5 @@
 """Lets small all-reduces of gradients share one call."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -48,7 +47,7 @@ class Bucket(Communicating):
                 else ops.zeros(tensor.shape, part.dtype)
             )
             results.append(part.tensor)
-            start += math.prod(tensor.shape)
+            start += tensor.size
         return results
 
 
