@@ -1,4 +1,4 @@
-"""What the checks between ranks cost, and whether memory stays flat. Run it under `mpiexec -n 2`."""
+"""What the checks between ranks cost, and whether memory stays flat. Run it on 2 ranks."""
 
 import argparse
 import gc

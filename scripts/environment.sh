@@ -13,7 +13,11 @@ install_venv() {
     local venv=$root/.venv extras=("$@") wanted stamp driver
     if [ "$(gpu_count)" -gt 0 ]; then
         driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | sed -n '1s/\..*//p')
-        if [ "$driver" -ge 580 ]; then extras+=(cu13); else extras+=(cu12); fi
+        if [ "$driver" -ge 580 ]; then
+            extras+=(cu13)
+        else
+            extras=("${extras[@]/#test/test-cu12}" cu12)
+        fi
     fi
     command -v mpiexec >/dev/null || extras+=(mpich)
     wanted=$(IFS=,; echo "${extras[*]-}")
