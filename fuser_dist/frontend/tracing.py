@@ -19,7 +19,8 @@ from fuser_dist.ir.nodes import Tensor
 from fuser_dist.lowering.finalize import Schedule
 from fuser_dist.lowering.pipeline import Program, lower
 from fuser_dist.mesh.device_mesh import DeviceMesh
-from fuser_dist.mesh.spec import Spec
+from fuser_dist.mesh.sharding import Sharding
+from fuser_dist.mesh.spec import Spec, parse_spec
 from fuser_dist.ops.arguments import check_size
 from fuser_dist.ops.hand_schedule import with_hand_schedules
 from fuser_dist.ops.placement import follow
@@ -103,10 +104,17 @@ class Tracer(Trace):
         return tuple(Schedule(view.reduced, self.domains.get(view.tensor)) for view in outputs)
 
     def spellings(
-        self, outputs: Sequence[TensorView]
+        self, outputs: Sequence[TensorView], fusion: Fusion
     ) -> list[tuple[DeviceMesh | None, Spec | None]]:
-        scheduled = self.domains.keys()
-        return [(v.mesh, None if v.tensor in scheduled else v.given_spec) for v in outputs]
+        """How the user spelt each output's sharding, unless a hand schedule has changed it."""
+
+        def spec(view: TensorView, final: Sharding) -> Spec | None:
+            if final.mesh is None or view.given_spec is None or view.mesh != final.mesh:
+                return None
+            given = parse_spec(view.mesh, view.given_spec, view.shape)
+            return view.given_spec if given.same_owners(final) else None
+
+        return [(v.mesh, spec(v, t.placed)) for v, t in zip(outputs, fusion.outputs, strict=False)]
 
 
 def result_views(result: Any) -> tuple[Any, list[TensorView]]:
@@ -149,7 +157,7 @@ def trace(function: Callable[..., Any], arguments: Arguments, overlap: bool | in
         for output, i in donations.items():
             outputs[output] = follow(outputs[output], tracer.inputs[i])
     program = Program(tracer.lowered(outputs, overlap), schedules, donations, overlap)
-    spellings = tracer.spellings(outputs)
+    spellings = tracer.spellings(outputs, program.fusion)
     return Traced(
         program, tracer.types, tracer.names, tracer.captured, donated, structure, spellings
     )

@@ -59,10 +59,10 @@ class _Halves:
         first = replace(first, inputs=first.inputs[: len(tracer.inputs)])
         inputs = (tracer.types, tracer.names, tracer.captured)
         self.forward = Traced(
-            program(first, outputs), *inputs, (), structure, tracer.spellings(outputs)
+            program(first, outputs), *inputs, (), structure, tracer.spellings(outputs, first)
         )
         self._backward = Traced(
-            program(second, grads), (), (), (), (), grad_structure, tracer.spellings(grads)
+            program(second, grads), (), (), (), (), grad_structure, tracer.spellings(grads, second)
         )
 
     def backward(self, plan: Plan, cotangents: Sequence[ArrayType]) -> Traced:

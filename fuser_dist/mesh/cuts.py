@@ -34,6 +34,11 @@ def plain_cut(axis: str, size: int, extent: int) -> Cut:
 
 def with_runs(cut: Cut, runs: Sequence[int], units: Sequence[int], repeat: int = 1) -> Cut:
     """`cut` over other runs, spelt with the shortest repeating pattern and no empty run."""
+    return _with_runs(cut, tuple(runs), tuple(units), repeat)
+
+
+@lru_cache(maxsize=1024)
+def _with_runs(cut: Cut, runs: tuple[int, ...], units: tuple[int, ...], repeat: int) -> Cut:
     pairs = [pair for pair in zip(runs, units, strict=True) if pair[0] and repeat]
     if not pairs:
         return cut._replace(repeat=1, runs=(0,), units=(1,))
@@ -95,6 +100,11 @@ def owned_extent(extent: int, cuts: Cuts, coordinates: Mapping[str, int]) -> int
 
 
 def largest_extent(extent: int, cuts: Cuts) -> int:
+    return _largest(extent, cuts) if cuts else extent
+
+
+@lru_cache(maxsize=1024)
+def _largest(extent: int, cuts: Cuts) -> int:
     return max(_extents(extent, cuts).values(), default=0)
 
 

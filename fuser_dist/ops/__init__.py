@@ -1,10 +1,11 @@
 """The ops. Each takes any sharding of its operands and gives the single-device answer."""
 
 from fuser_dist.ops import creation as creation
+from fuser_dist.ops import hand_schedule as hand_schedule
 from fuser_dist.ops import placement as placement
 from fuser_dist.ops import pointwise as pointwise
 from fuser_dist.ops.attending import attention
-from fuser_dist.ops.contraction import grouped_mm, linear, matmul
+from fuser_dist.ops.contraction import linear, matmul
 from fuser_dist.ops.creation import (
     arange,
     full,
@@ -90,6 +91,7 @@ from fuser_dist.ops.elementwise import (
     trunc,
     where,
 )
+from fuser_dist.ops.grouped import grouped_mm
 from fuser_dist.ops.indexing import (
     dynamic_slice,
     dynamic_update_slice,

@@ -143,7 +143,7 @@ class Attention(Op):
         steps = [s for n, s in zip(layout.shape[:3], layout.strides, strict=False) if n > 1]
         aligned = all(n * dtype.itemsize % 16 == 0 for n in (*steps, layout.offset))
         if layout.is_dense:
-            return layout.offset * dtype.itemsize % 16 == 0
+            return not layout.offset * dtype.itemsize % 16
         return layout.strides[3] == 1 and aligned and min(steps, default=1) > 0
 
 

@@ -28,7 +28,8 @@ def pull_back(
 ) -> list[TensorView | None]:
     """The cotangents of `inputs` through `nodes`, from (output, cotangent) pairs.
 
-    Each has its input's dtype and sharding. An input that is not floating gets None.
+    Each input is a `Marker` on an argument, whose dtype and sharding its cotangent gets. One that
+    is not floating gets None.
     """
     trace = current_trace()
     varying = {view.tensor for view in inputs if view.dtype in FLOATS}
@@ -55,7 +56,9 @@ def pull_back(
     for step in reversed(order):
         if isinstance(step, TensorView):
             total = _total(shares.pop(step.tensor, []), step.tensor)
-            total = follow(ops.zeros(step.shape, step.dtype) if total is None else total, step)
+            assert step.tensor.node is not None
+            argument = TensorView(step.tensor.node.inputs[0], step.mesh)
+            total = follow(ops.zeros(step.shape, step.dtype) if total is None else total, argument)
             total.given_spec, totals[step.tensor] = step.given_spec, total
         elif any(tensor in shares for tensor in step.outputs):
             trace.site = trace.site._replace(line=step.site.line)

@@ -13,8 +13,6 @@ from fuser_dist.ir.factors import Factor, Rule, Shape, dims
 from fuser_dist.ir.nodes import Kind, Op, Tensor, Type
 from fuser_dist.ops import reduction
 from fuser_dist.ops.arguments import broadcast_shapes
-from fuser_dist.ops.creation import iota
-from fuser_dist.ops.indexing import as_index, gather
 from fuser_dist.ops.pointwise import Marker, astype, promoted
 from fuser_dist.ops.shape import permute_dims, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
@@ -138,17 +136,3 @@ def linear(
         )
     rows, columns = _LABELS[: x.ndim - 1], "n" * (weight.ndim - 1)
     return contract(x, weight, (rows + "k", columns + "k", rows + columns), out_dtype, bias)
-
-
-def grouped_mm(x: Operand, weights: Operand, offsets: Operand) -> TensorView:
-    """Rows past the last offset give zeros. Each row is multiplied by every group's weights."""
-    x, weights, ends = as_view(x), as_view(weights), as_index(offsets, "grouped_mm")
-    if (x.ndim, weights.ndim) != (2, 3) or (*ends.shape, x.shape[1]) != weights.shape[:2]:
-        raise ShapeError(
-            f"grouped_mm takes [T,K], [E,K,N] and [E], got x of shape {x.shape}, "
-            f"weights of shape {weights.shape} and offsets of shape {ends.shape}"
-        )
-    group = reduction.sum(iota(x.shape, 0) >= ends, axis=1)
-    products = contract(x, weights, ("mk", "Akn", "mAn"), None)
-    picked = gather(products, reshape(group, (x.shape[0], 1, 1)), 1)
-    return reshape(picked, (x.shape[0], weights.shape[2]))

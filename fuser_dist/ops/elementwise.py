@@ -227,9 +227,12 @@ _where = Function(
 
 def where(condition: Operand, x1: Operand, x2: Operand) -> TensorView:
     a, b = promoted(x1, x2)
-    if all(is_number(x) or as_view(x).weak for x in (x1, x2)) and a.dtype in FLOATS:
+    weak = [is_number(x) or (isinstance(x, TensorView) and x.weak) for x in (condition, x1, x2)]
+    if weak == [False, True, True] and a.dtype in FLOATS:
         a, b = astype(a, FLOAT32), astype(b, FLOAT32)
-    return apply(Elementwise(_where, a.dtype), astype(condition, BOOL), a, b)
+    result = apply(Elementwise(_where, a.dtype), astype(condition, BOOL), a, b)
+    result.weak = all(weak)
+    return result
 
 
 def clip(x: Operand, min: Operand = None, max: Operand = None) -> TensorView:

@@ -14,16 +14,7 @@ from fuser_dist.ops.trace import Trace
 
 def with_hand_schedules(trace: Trace, fusion: Fusion) -> Fusion:
     """`fusion` with a reshard after each tensor that was given a mesh or a device axis."""
-    targets: dict[Tensor, Sharding] = {}
-    for tensor, domains in trace.domains.items():
-        if tensor in trace.device_meshes or any(axis.is_device for axis in domains.loop):
-            mesh = trace.device_meshes.get(tensor) or trace.guessed_meshes.get(tensor)
-            try:
-                if mesh is None:
-                    raise ShardingError("a tensor with a device axis needs set_device_mesh")
-                targets[tensor] = sharding_of(domains, mesh)
-            except ShardingError as error:
-                raise ShardingError(error.message, trace.lines[tensor]) from None
+    targets = {t: own for t in trace.domains if (own := scheduled(trace, t))}
     streams = {t: op for t, domains in trace.domains.items() if (op := streamed(domains))}
     if not targets and not streams:
         return fusion
@@ -47,6 +38,20 @@ def with_hand_schedules(trace: Trace, fusion: Fusion) -> Fusion:
             for tensor, value in zip(node.outputs, outputs, strict=True):
                 define(tensor, value)
     return builder.finish(fusion.inputs, [new[tensor] for tensor in fusion.outputs])
+
+
+def scheduled(trace: Trace, tensor: Tensor) -> Sharding | None:
+    """How `tensor` was told to lie, if it was given a mesh or a device axis."""
+    domains = trace.domains.get(tensor)
+    if not domains or not (tensor in trace.device_meshes or any(a.is_device for a in domains.loop)):
+        return None
+    mesh = trace.device_meshes.get(tensor) or trace.guessed_meshes.get(tensor)
+    try:
+        if mesh is None:
+            raise ShardingError("a tensor with a device axis needs set_device_mesh")
+        return sharding_of(domains, mesh)
+    except ShardingError as error:
+        raise ShardingError(error.message, trace.lines[tensor]) from None
 
 
 def sharding_of(domains: Domains, mesh: DeviceMesh) -> Sharding:

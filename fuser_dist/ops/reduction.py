@@ -19,6 +19,7 @@ from fuser_dist.ops.elementwise import isnan, sqrt, square, where
 from fuser_dist.ops.pointwise import Marker, astype, float_dtype, widened
 from fuser_dist.ops.shape import broadcast_to, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
+from fuser_dist.ops.trace import is_tracing
 
 UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -76,7 +77,8 @@ class Reduce(Op):
 
 
 def _reduce(x: TensorView, combine: str, axes: tuple[int, ...]) -> TensorView:
-    return apply(Reduce(combine, tuple(sorted(axes))), x) if axes else x
+    idle = not axes or (not is_tracing() and builtins.all(x.shape[i] == 1 for i in axes))
+    return x if idle else apply(Reduce(combine, tuple(sorted(axes))), x)
 
 
 def _finish(

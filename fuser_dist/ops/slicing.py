@@ -161,7 +161,9 @@ def narrow(x: TensorView, axis: int, start: int, stop: int) -> TensorView:
 
 
 def getitem(x: TensorView, key: Any) -> TensorView:
-    """Integers, slices, None and one ellipsis, as in NumPy; and at most one integer tensor."""
+    """Integers, slices, None and one ellipsis, as in NumPy; an integer may be traced, and one
+    index may be an integer tensor.
+    """
     x = as_view(x)
     keys = list(key) if isinstance(key, tuple) else [key]
     named = sum(k is not None and k is not Ellipsis for k in keys)
@@ -170,25 +172,28 @@ def getitem(x: TensorView, key: Any) -> TensorView:
         raise ShapeError(f"too many indices, {key!r}, for a tensor of shape {x.shape}")
     at = dots[0] if dots else len(keys)
     keys[at : at + 1] = [slice(None)] * (x.ndim - named)
-    tensors = [k for k in keys if isinstance(k, TensorView | np.ndarray | list)]
-    plain = all(
-        k is None or isinstance(k, slice) for k in keys if not tensors or k is not tensors[0]
-    )
-    if tensors and not plain:
-        raise ShapeError("an index tensor can only stand beside slices: use ops.take for more")
+    keys = [as_view(k) if isinstance(k, np.ndarray | list) else k for k in keys]
+    picks = [i for i, k in enumerate(keys) if k is not None and not isinstance(k, slice)]
+    tensors = [i for i in picks if isinstance(keys[i], TensorView) and keys[i].ndim]
+    if tensors and (tensors[1:] or picks[-1] - picks[0] >= len(picks)):
+        raise ShapeError(
+            "one index tensor is allowed, with any integers right next to it: use ops.take for more"
+        )
 
     shape, axis, taken_axis = [], 0, 0
-    for k in keys:
+    for i, k in enumerate(keys):
         if k is None:
             shape.append(1)
             continue
         extent = x.shape[axis]
-        if tensors and k is tensors[0]:
+        if i in tensors:
             taken_axis = len(shape)
             shape.append(extent)
         elif isinstance(k, slice):
             x = _slice_axis(x, axis, k)
             shape.append(x.shape[axis])
+        elif isinstance(k, TensorView):
+            x = ops.take(x, reshape(k, 1), axis)
         else:
             position = as_int(k, "an index")
             if isinstance(k, bool) or not -extent <= position < extent:
@@ -196,7 +201,7 @@ def getitem(x: TensorView, key: Any) -> TensorView:
             x = narrow(x, axis, position % extent, position % extent + 1)
         axis += 1
     x = reshape(x, shape)
-    return ops.take(x, tensors[0], taken_axis) if tensors else x
+    return ops.take(x, keys[tensors[0]], taken_axis) if tensors else x
 
 
 def _slice_axis(x: TensorView, axis: int, key: slice) -> TensorView:

@@ -184,4 +184,5 @@ def cumulative_sum(
     axis = as_axis(0 if axis is None else axis, x.ndim, "cumulative_sum")
     result = accumulated_dtype(x, dtype)
     wide = astype(astype(x, result), compute_dtype(result) if result in FLOATS else INT64)
-    return pad_axis(astype(apply(Scan(axis), wide), result), axis, int(include_initial), 0)
+    sums = apply(Scan(axis), wide) if x.shape[axis] > 1 else wide
+    return pad_axis(astype(sums, result), axis, int(include_initial), 0)

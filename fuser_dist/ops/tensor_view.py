@@ -73,6 +73,9 @@ class TensorView:
 
     @property
     def spec(self) -> Spec:
+        trace = self.builder
+        if isinstance(trace, Trace) and (own := ops.hand_schedule.scheduled(trace, self.tensor)):
+            return spell(own)
         if self.given_spec is None and self.tensor.sharding is None:
             raise TraceError(
                 "the spec of this tensor is inferred after tracing; "

@@ -43,6 +43,11 @@ class Trace(Builder):
         return results
 
 
+def is_tracing() -> bool:
+    """Whether shapes are global. Passes also apply ops, to a rank's own parts."""
+    return isinstance(current_builder(), Trace)
+
+
 def current_trace() -> Trace:
     builder = current_builder()
     if not isinstance(builder, Trace):

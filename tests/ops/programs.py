@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -52,6 +53,7 @@ class Program:
         self.meshes = [random_mesh(self.rng, shape, self.world) for shape in shapes]
         self.mesh, self.dtype = self.meshes[0], dtype
         self.form = self.rng.choice(["inside", "inside", "outside", "checkpoint", "donated"])
+        self.overlap = self.rng.choice([True, True, False, 2, 3])
         self.inputs, self.values, self.steps, self.streams = [], [], [], 0
         self.widening = True
         for _ in range(length):
@@ -178,18 +180,18 @@ class Program:
     def run(self):
         """This rank's outputs, then its gradients."""
 
+        jit = partial(fuser.jit, overlap=self.overlap)
+
         def both_ways(arguments, cotangents):
             f = fuser.checkpoint(self) if self.form == "checkpoint" else self
-            outputs, pullback = fuser.vjp(f, *arguments)
+            outputs, pullback = fuser.vjp(jit(f), *arguments)
             return outputs + [g for g in pullback(cotangents) if g is not None]
 
         arguments = [value.placed() for value in self.inputs]
         cotangents = [value.placed() for value in self.cotangents]
         if self.form == "donated":
-            return fuser.jit(both_ways, donate_argnames="arguments")(arguments, cotangents)
-        results = (both_ways if self.form == "outside" else fuser.jit(both_ways))(
-            arguments, cotangents
-        )
+            return jit(both_ways, donate_argnames="arguments")(arguments, cotangents)
+        results = (both_ways if self.form == "outside" else jit(both_ways))(arguments, cotangents)
         for value, argument in zip(self.inputs, arguments, strict=True):
             if value.spec is not None:
                 assert_matches(argument, value.data.numpy(), 0)
@@ -226,7 +228,7 @@ class Program:
 
     def __str__(self):
         names = {value: f"v{i}" for i, value in enumerate(self.values)}
-        lines = [f"{self.call} on {self.world} ranks, {self.form}"]
+        lines = [f"{self.call} on {self.world} ranks, {self.form}, overlap={self.overlap}"]
         lines += [f"{names[v]}: {v}, {v.spec}, {v.strides}" for v in self.inputs]
         for name, operands, _, _, result in self.steps:
             lines.append(

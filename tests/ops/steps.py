@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from fuser_dist import ops
+from fuser_dist import ParallelType, ops
 from fuser_dist.ops.random import numpy_bits
 from tests.placing import divisors, random_spec
 
@@ -324,7 +324,7 @@ def linear(p, x):
 @step("rarely")
 def grouped_mm(p, x):
     require(x.ndim == 2 and x.dtype in FLOATS)
-    count = p.rng.randint(1, 4)
+    count = p.rng.randint(1, 7)
     ends = np.sort([p.rng.randint(0, x.shape[0]) for _ in range(count - 1)] + [x.shape[0]])
     group = torch.from_numpy(np.searchsorted(ends, np.arange(x.shape[0]), "right"))
     weights = p.operand((count, x.shape[1], p.extent()), x.dtype)
@@ -515,6 +515,26 @@ def topk(p, x):
 def reshard(p, x):
     mesh, spec = x.mesh, random_spec(p.rng, x.mesh, x.shape)
     return [x], lambda x: ops.reshard(x, spec, mesh), torch.clone
+
+
+@step("never")
+def by_hand(p, x):
+    """A device axis, a Stream axis, a split that pads, and any order in memory."""
+    require(x.ndim and x.size)
+    mesh, name = x.mesh, p.rng.choice(x.mesh.axes)
+    cut, split = (p.rng.randrange(x.ndim + more) for more in (0, 1))
+    factor, streams = p.rng.randint(2, 4), p.rng.random() < 0.4
+    order = p.rng.sample(range(x.ndim), x.ndim)
+
+    def ours(x):
+        y = ops.maximum(x, x).set_device_mesh(mesh).split(cut, mesh.extent(name), inner=False)
+        y.axis(cut).parallelize(ParallelType.of_mesh_axis(name))
+        if split != cut:
+            y.split(split, factor, inner=not streams)
+            y.axis(split).parallelize(ParallelType.Stream if streams else ParallelType.Serial)
+        return y.set_allocation_domain([y.logical_domain[axis] for axis in order])
+
+    return [x], ours, torch.clone
 
 
 @step("never")

@@ -107,3 +107,18 @@ def test_a_bad_schedule_is_an_error(schedule, message):
 
     with pytest.raises(fuser.FuserError, match=message):
         fuser.jit(f).plan(np.ones((4, 6)))
+
+
+def test_a_gradient_lies_as_its_argument_and_not_as_a_schedule_inside():
+    def loss(x):
+        on_devices(x, x.mesh, {1: X})
+        assert x.spec == (None, "x")
+        return ops.sum(x * x)
+
+    def on_rank():
+        data = np.arange(12.0).reshape(2, 6)
+        grad = fuser.grad(loss)(fuser.shard(data, mesh_of(2), ("x", None)))
+        assert (grad.spec, grad.local.shape) == (("x", None), (1, 6))
+        assert_matches(grad, 2 * data)
+
+    run_ranks(2, on_rank)

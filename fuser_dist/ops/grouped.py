@@ -1,0 +1,108 @@
+"""Matrix products in which each row meets the weights of its own group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fuser_dist.errors import ShapeError
+from fuser_dist.ir.dtypes import BOOL, compute_dtype
+from fuser_dist.ir.factors import Factor, Rule, Shape, dims
+from fuser_dist.ir.nodes import Kind, Op, Shard, Tensor, Type
+from fuser_dist.ops import reduction
+from fuser_dist.ops.contraction import Contract
+from fuser_dist.ops.creation import iota
+from fuser_dist.ops.elementwise import where
+from fuser_dist.ops.indexing import Scatter, as_index, gather, scatter_sum
+from fuser_dist.ops.pointwise import astype, promoted
+from fuser_dist.ops.shape import reshape
+from fuser_dist.ops.sorting import cumulative_sum
+from fuser_dist.ops.tensor_view import Operand, TensorView, apply
+
+_WEIGHTS = "ekn"  # the other two tensors are "tk" and "tn", with a row for each "t"
+
+
+@dataclass(frozen=True)
+class GroupedContract(Op):
+    """`einsum(a, b -> result)` over only those pairs of "t" and "e" where the row is in the group.
+
+    Its operands are `a`, `b`, each row's group, and each group's number.
+    """
+
+    kind = Kind.LIBRARY
+    a: str
+    b: str
+    result: str
+
+    def _extents(self, *shapes: Shape) -> dict[Factor, int]:
+        return dict(zip(self.a + self.b + "te", sum(shapes, ()), strict=True))
+
+    def infer(self, *inputs: Tensor) -> Sequence[Type]:
+        extents = self._extents(*(tensor.shape for tensor in inputs))
+        return [(tuple(extents[label] for label in self.result), inputs[0].dtype)]
+
+    def rule(self, *shapes: Shape) -> Rule:
+        return Rule(
+            (dims(*self.a), dims(*self.b), dims("t"), dims("e")),
+            (dims(*self.result),),
+            self._extents(*shapes),
+            combined=frozenset("tekn") - frozenset(self.result),
+            priority=(1, 0),
+            kept_first=self.result == _WEIGHTS,
+        )
+
+    def numpy(self, *arrays: np.ndarray) -> Any:
+        a, b, groups, numbers = arrays
+        member = (groups[:, None] == numbers).astype(a.dtype)
+        return np.einsum(f"{self.a},{self.b},te->{self.result}", a, b, member)
+
+    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
+        a, b, *grouping = inputs
+
+        def towards(labels: str, other: TensorView, own: str) -> TensorView:
+            return apply(GroupedContract(self.result, own, labels), cotangents[0], other, *grouping)
+
+        return [towards(self.a, b, self.b), towards(self.b, a, self.a), None, None]
+
+    def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
+        """One batched product over tiles of rows. Each group is padded to whole tiles, whose
+        height is that of an average group, so the work is under twice the least possible."""
+        a, b, groups, numbers = map(TensorView, inputs)
+        (rows,), (count,) = groups.shape, numbers.shape
+        height = -(-rows // count)
+        tiles = min(rows, (rows + count * (height - 1)) // height)
+
+        member = reshape(numbers, (count, 1)) == groups
+        needed = (reduction.sum(member, 1, keepdims=True) + (height - 1)) // height
+        ends = cumulative_sum(needed, 0)
+        slots = where(member, (ends - needed) * height + cumulative_sum(member, 1), 0)
+        slot_of_row = reshape(reduction.max(slots, 0) - 1, (rows, 1))
+        row_of_slot = apply(Scatter(0, (tiles * height, 1), "max"), slot_of_row, iota((rows, 1), 0))
+        group_of_tile = reshape(reduction.sum(iota((tiles,), 0) >= ends, 0), (tiles, 1, 1))
+
+        def tiled(x: TensorView, labels: str) -> TensorView:
+            if labels == _WEIGHTS:
+                return gather(x, group_of_tile, 0)
+            return reshape(gather(x, row_of_slot, 0), (tiles, height, x.shape[1]))
+
+        left, right, result = ("e" + own[-2:] for own in (self.a, self.b, self.result))
+        dtype = compute_dtype(a.dtype) if self.result == _WEIGHTS else a.dtype
+        product = apply(Contract(left, right, result, dtype), tiled(a, self.a), tiled(b, self.b))
+        if self.result == _WEIGHTS:
+            return [astype(scatter_sum(group_of_tile, product, 0, shard.shape), a.dtype).tensor]
+        return [gather(reshape(product, (tiles * height, -1)), slot_of_row, 0).tensor]
+
+
+def grouped_mm(x: Operand, weights: Operand, offsets: Operand) -> TensorView:
+    """Rows past the last offset give zeros."""
+    (x, weights), ends = promoted(x, weights), as_index(offsets, "grouped_mm")
+    if (x.ndim, weights.ndim) != (2, 3) or (*ends.shape, x.shape[1]) != weights.shape[:2]:
+        raise ShapeError(
+            f"grouped_mm takes [T,K], [E,K,N] and [E], got x of shape {x.shape}, "
+            f"weights of shape {weights.shape} and offsets of shape {ends.shape}"
+        )
+    if x.dtype == BOOL:
+        raise ShapeError("grouped_mm is not defined for bool")
+    groups = reduction.sum(iota(x.shape, 0) >= ends, axis=1)
+    return apply(GroupedContract("tk", _WEIGHTS, "tn"), x, weights, groups, iota(ends.shape, 0))
