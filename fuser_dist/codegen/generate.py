@@ -33,7 +33,7 @@ def _keyed(job: Job) -> _Keyed:
             number[tensor] = len(number)
     ends = tuple([t.dtype for t in segment.inputs]), tuple([number[t] for t in segment.outputs])
     kind = segment.scheduler, segment.frame, device_axes(segment)
-    return _Keyed((kind, tuple(nodes), ends, tuple(job.layouts), job.target, job.in_place), job)
+    return _Keyed((kind, tuple(nodes), ends, tuple(job.layouts), *job[2:]), job)
 
 
 def scheduler_name(segment: Segment, layouts: Sequence[Layout]) -> str:
@@ -47,8 +47,8 @@ def _tiling(keyed: _Keyed) -> transpose.Tiling | None:
     return transpose.find_tiling(keyed.job)
 
 
-def generate(segment: Segment, layouts: Sequence[Layout], target: Target, in_place: bool) -> Code:
-    return _generate(_keyed(Job(segment, layouts, target, in_place)))
+def generate(job: Job) -> Code:
+    return _generate(_keyed(job))
 
 
 @lru_cache(maxsize=2048)

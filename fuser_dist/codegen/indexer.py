@@ -12,6 +12,7 @@ from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Tensor
 
 VECTOR_BYTES = 16
+READS_ONCE = True
 _LARGEST_NARROW = 2**31 - 2**24  # leaves room for the threads past the end
 
 
@@ -44,6 +45,11 @@ class Indexer(Values):
         self.roots: dict[Tensor, Value] = {}  # at the position that the current iteration is at
         self.staged: dict[tuple[int, Index], Value] = {}  # loads that a scheduler serves itself
         self.needs_wide_index = False
+        # Whether a tensor that is as large as the iteration space is read only once.
+        self.reads_once = READS_ONCE and not in_place
+        # A dense address, and another form of it that shows where its vectors start.
+        self.realigned: tuple[Index, Index] | None = None
+        self._iterations = segment.frame.rows * segment.frame.columns
         self._restrict = "" if in_place else " __restrict__"
         self._numbers = {node: i for i, node in enumerate(segment.nodes)}
         self._guard: Value | None = None
@@ -102,6 +108,8 @@ class Indexer(Values):
 
     def _vector_start(self, index: Index, dtype: DType) -> Index | None:
         """Where the vector starts, if the lanes are neighbours and aligned."""
+        if self.realigned and not (rest := index - self.realigned[0]).terms:
+            index = self.realigned[1] + rest
         start, step = index - self.lanes(), min(self.width, VECTOR_BYTES // dtype.itemsize)
         aligned = all(n % step == 0 for n in (start.constant, *start.terms.values()))
         return start if aligned and LANE in index.loops and LANE not in start.loops else None
@@ -114,10 +122,8 @@ class Indexer(Values):
         by_lane = start is None and LANE in index.loops
         self.accesses.append(Access(place, index, dtype, size, guard is not None, by_lane))
         packed = Packed(dtype, self.width if start else 1)
-        address, form = (
-            self.address(place, dtype, start or index, False),
-            f"load<{packed.width}>({{0}})",
-        )
+        address = self.address(place, dtype, start or index, False)
+        form = f"load<{packed.width}{', ONCE' * (size >= self._iterations)}>({{0}})"
         if guard is None:
             pack = self.make(form, str(packed), address)
         else:

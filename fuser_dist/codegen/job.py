@@ -17,6 +17,7 @@ class Job(NamedTuple):
     layouts: Sequence[Layout]  # of the inputs, then the outputs
     target: Target
     in_place: bool = False  # whether an output overwrites an input
+    renewed: tuple[int, ...] = ()  # the inputs that lie exactly where the first output does
 
     def indexer(self, width: int) -> Indexer:
         return Indexer(self.segment, self.layouts, width, self.in_place)

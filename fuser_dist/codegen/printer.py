@@ -96,21 +96,22 @@ class Printer:
         nest: LoopNest,
         cluster: int = 1,
         persistent: bool = False,
-        resident: int = 1,
+        resident: int = 0,
     ) -> Launch:
         """`resident` blocks must fit one multiprocessor's registers."""
         indexer, body = self.indexer, "\n  ".join(self._scopes[0].lines)
         block = nest.extent(ParallelType.TIDx), nest.extent(ParallelType.TIDy)
         extra = [name for name, calls in _HEADERS.items() if any(call in body for call in calls)]
         signed, unsigned = ("int64", "uint64") if indexer.needs_wide_index else ("int", "uint32")
-        bounds = f"__launch_bounds__({block[0] * block[1]}, {resident})"
+        bounds = f"__launch_bounds__({block[0] * block[1]}{f', {resident}' * bool(resident)})"
         bounds += f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
         parameters = ",\n    ".join(declaration for declaration, _ in indexer.parameters)
         name = f"{scheduler}_kernel"
         source = "\n".join(
             [
                 *map(header, ("device", "packs", "math", *extra)),
-                f"typedef {signed} index_t;\ntypedef {unsigned} uindex_t;\n",
+                f"typedef {signed} index_t;\ntypedef {unsigned} uindex_t;",
+                f"constexpr bool ONCE = {str(indexer.reads_once).lower()};\n",
                 f'extern "C" __global__ void {bounds} {name}(',
                 f"    {parameters}) {{\n  {body}\n}}\n",
             ]

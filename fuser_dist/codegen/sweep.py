@@ -83,29 +83,36 @@ def load_ahead(
         out.stand_ins[load] = out.indexer.named(f"{name}[i]", load.loops)
 
 
-def do_lanes(out: Printer, work: Work, kept: Sequence[tuple[Value, Packed, str]] = ()) -> None:
+def do_lanes(
+    out: Printer,
+    work: Work,
+    kept: Sequence[tuple[Value, Packed, str]] = (),
+    only: Value | None = None,
+) -> None:
     """All values come before any store, as a kernel may overwrite what it reads.
 
-    `kept` values are packed into the given variables.
+    `kept` values are packed into the given variables. The work is done `only` for some lanes.
     """
-    vectors = [(s.value, s.packed) for s in work.stores if s.packed.width > 1]
-    vectors += [(value, packed) for value, packed, _ in kept]
+    whole = [store for store in work.stores if store.packed.width > 1 and only is None]
+    vectors = [(s.value, s.packed) for s in whole] + [(value, packed) for value, packed, _ in kept]
+    if not vectors and not work.values:
+        return
     arrays = {key: out.fresh("lanes") for key in vectors}
     out.line(*(f"{value_type(p.dtype)} {name}[{p.width}];" for (_, p), name in arrays.items()))
     with out.unrolled(LANE, out.indexer.width):
         for value in work.values:
             out.name(value)
         out.line(*[f"{name}[{LANE}] = {out.name(value)};" for (value, _), name in arrays.items()])
+        if only is not None:
+            out.line(f"if (!{out.name(only)}) continue;")
         for statement, value, at in work.tasks:
             out.line(statement.format(out.name(value), at and out.name(at)))
-        for address, value, packed in work.stores:
-            if packed.width == 1:
-                name, to = out.fresh("one"), out.name(address)
-                out.line(f"const {value_type(packed.dtype)} {name} = {out.name(value)};")
-                out.line(f"store<1>({to}, &{name});")
-    for address, value, packed in work.stores:
-        if packed.width > 1:
-            out.line(f"store<{packed.width}>({out.name(address)}, {arrays[value, packed]});")
+        for address, value, packed in (store for store in work.stores if store not in whole):
+            name, to = out.fresh("one"), out.name(address) + f" + {LANE}" * (packed.width > 1)
+            out.line(f"const {value_type(packed.dtype)} {name} = {out.name(value)};")
+            out.line(f"store<1>({to}, &{name});")
+    for address, value, packed in whole:
+        out.line(f"store<{packed.width}>({out.name(address)}, {arrays[value, packed]});")
     out.line(*(f"{to} = {packed}::of({arrays[value, packed]});" for value, packed, to in kept))
 
 

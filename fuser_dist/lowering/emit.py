@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser_dist.codegen.generate import generate, scheduler_name
+from fuser_dist.codegen.job import Job
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.codegen.target import Target
 from fuser_dist.ir.layout import Layout
@@ -48,7 +49,8 @@ def schedule_kernels(steps: Sequence[Kernel | Start], target: Target) -> list[Ke
             continue
         written = {place.buffer for place in step.writes}
         in_place = any(place.buffer in written for place in step.reads)
-        code = generate(step.work, layouts, target, in_place)
+        renewed = tuple(i for i, place in enumerate(step.reads) if place in step.writes[:1])
+        code = generate(Job(step.work, layouts, target, in_place, renewed))
         scratch = tuple(Place.new(Layout.dense((n,)), dtype) for n, dtype in code.scratch)
         scheduled += [
             replace(step, scheduler=launch.scheduler, launch=launch, scratch=scratch)

@@ -16,11 +16,13 @@ from fuser_dist.lowering.roots import find_roots
 from fuser_dist.ops.boundary import KernelEnd
 
 _SIBLINGS_TRIED = 4
+_MOST_HOISTED = 4
+_SMALL = 1 << 16  # elements. Small groups merge last, lest they come between large ones.
 
 
 @dataclass(eq=False)
 class _Group:
-    time: int
+    time: tuple[int, ...]
     epoch: int  # how many barriers come before it
     node: Node  # the barrier, or the first root
     roots: list[Root] = field(default_factory=list)
@@ -29,6 +31,7 @@ class _Group:
     readers: dict["_Group", None] = field(default_factory=dict)
     refusals: dict[str, None] = field(default_factory=dict)
     merged_into: "_Group | None" = None
+    hoisted: int = 0  # how many groups were moved before it
 
     def current(self) -> "_Group":
         group = self
@@ -37,7 +40,11 @@ class _Group:
         return group
 
     @property
-    def ready(self) -> int:
+    def size(self) -> int:
+        return max((root.size for root in self.roots), default=0)
+
+    @property
+    def ready(self) -> tuple[int, ...]:
         """When its results are there: for a collective, at the first use, which waits for it."""
         if self.node.op.kind is Kind.COLLECTIVE and self.readers:
             return min(reader.current().time for reader in self.readers)
@@ -55,13 +62,14 @@ def segment(arrangement: Arrangement, target: Target) -> list[Segment | Node]:
     order = {node: i for i, node in enumerate(fusion.nodes)}
     groups: dict[Node, _Group] = {}
     sharing: dict[Tensor, list[_Group]] = {}  # the groups that read all of a tensor
+    postponed: list[tuple[_Group, list[_Group]]] = []
     epoch = 0
     for node in fusion.nodes:
         root = roots.get(node)
         if root is None and is_generated(node):
             continue
         epoch += node.op.kind in BARRIERS
-        group = groups[node] = _Group(order[node], epoch, node)
+        group = groups[node] = _Group((order[node], 0), epoch, node)
         for tensor in root.reads if root else node.inputs:
             while tensor.node and tensor.node not in groups:
                 tensor = tensor.node.inputs[0]  # a barrier reads through views
@@ -71,18 +79,16 @@ def segment(arrangement: Arrangement, target: Target) -> list[Segment | Node]:
         if root is None or not node.outputs[0].size:
             continue
         group.roots, group.accepted = [root], accept([root], target)
-        neighbours = sorted(group.sources, key=lambda source: -source.time)
+        neighbours = sorted(group.sources, key=lambda source: source.time, reverse=True)
         for tensor, patterns in root.reads.items():
             if tensor.size * 2 >= root.size > 1 or everywhere(root.size) in patterns:
                 neighbours += sharing.setdefault(tensor, [])[: -_SIBLINGS_TRIED - 1 : -1]
                 sharing[tensor].append(group)
-        tried = set()
-        for neighbour in neighbours:
-            pair = (neighbour.current(), group.current())
-            if pair[0].roots and pair[0] is not pair[1] and pair not in tried:
-                tried.add(pair)
-                early, late = sorted(pair, key=lambda g: g.time)
-                _try_merge(early, late, order, target)
+        small = {own for own in neighbours if max(root.size, own.current().size) < _SMALL}
+        _merge_with(group, [own for own in neighbours if own not in small], order, target)
+        postponed.append((group, [own for own in neighbours if own in small]))
+    for group, neighbours in postponed:
+        _merge_with(group, neighbours, order, target)
 
     final = sorted((g for g in groups.values() if not g.merged_into), key=lambda g: g.time)
     stored = set(arrangement.places)
@@ -96,6 +102,39 @@ def segment(arrangement: Arrangement, target: Target) -> list[Segment | Node]:
     ]
 
 
+def _merge_with(
+    group: _Group, neighbours: list[_Group], order: dict[Node, int], target: Target
+) -> None:
+    tried = set()
+    for neighbour in neighbours:
+        pair = (neighbour.current(), group.current())
+        if pair[0].roots and pair[0] is not pair[1] and pair not in tried:
+            tried.add(pair)
+            early, late = sorted(pair, key=lambda g: g.time)
+            _try_merge(early, late, order, target)
+
+
+def _in_the_way(sources: set[_Group], early: _Group) -> list[_Group] | None:
+    """The few kernels that must move before `early` for all `sources` to be there; None if one
+    of them cannot."""
+    found: set[_Group] = set()
+    stack = list(sources)
+    while stack:
+        group = stack.pop().current()
+        if group in found or (group is not early and group.ready <= early.time):
+            continue
+        if (
+            group is early
+            or not group.roots
+            or group.epoch != early.epoch
+            or len(found) == _MOST_HOISTED
+        ):
+            return None
+        found.add(group)
+        stack += [source for source in group.sources if source.current() is not group]
+    return sorted(found, key=lambda group: group.time)
+
+
 def _try_merge(early: _Group, late: _Group, order: dict[Node, int], target: Target) -> None:
     sources = {group.current() for group in late.sources} - {early, late}
     readers = {group.current() for group in early.readers} - {early, late}
@@ -106,7 +145,8 @@ def _try_merge(early: _Group, late: _Group, order: dict[Node, int], target: Targ
             raise Refusal("the program ends a kernel between them")
         if early.node.site.phase != late.node.site.phase and early.epoch != late.epoch:
             raise Refusal("they belong to forward and to backward")
-        if all(source.ready <= early.time for source in sources):
+        hoisted = _in_the_way(sources, early)
+        if hoisted is not None:
             kept, gone = early, late
         elif all(reader.time > late.time for reader in readers):
             kept, gone = late, early
@@ -116,6 +156,9 @@ def _try_merge(early: _Group, late: _Group, order: dict[Node, int], target: Targ
     except Refusal as refusal:
         late.refusals[f"not fused with {early.node.op.name}: {refusal}"] = None
         return
+    for group in hoisted or ():
+        early.hoisted += 1
+        group.time = (*early.time[:-1], -1, early.hoisted, 0)  # just before it, and after all else
     kept.roots, gone.merged_into = roots, kept
     kept.sources |= gone.sources
     kept.readers |= gone.readers

@@ -151,3 +151,26 @@ def test_transpose_of_outputs_and_of_column_major_inputs():
 
     kernels = check(f, f, normal(72, 136), np.asfortranarray(normal(72, 136, seed=1)))
     assert "transpose" in schedulers(kernels)
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32, np.int8])
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [((3, 40, 16), (3, 1, 16)), ((3, 40, 16), (2, 5, 16)), ((3, 40, 7), (3, 2, 7)), ((99,), (4,))],
+)
+def test_a_donated_cache_is_touched_only_in_its_window(shape, window, dtype):
+    def starts(at):
+        return [at if n < m else 0 for n, m in zip(window, shape, strict=True)]
+
+    update = fuser.jit(
+        lambda cache, new, at: ops.dynamic_update_slice(cache, new + new, starts(at)),
+        donate_argnames="cache",
+    )
+    wanted, new = ((normal(*own) * 9).astype(dtype) for own in (shape, window))
+    cache = fuser.shard(wanted, mesh_of(1))
+    wanted[tuple(slice(s, s + n) for s, n in zip(starts(1), window, strict=True))] = new + new
+    kernel = update.plan(cache, new, 1, backend="cuda").kernels[-1]
+    np.testing.assert_array_equal(update(cache, new, 1).gather(), wanted)
+    if shape[-1] == 16:  # the cache's only pointer is the one that is stored through
+        pointers = [a for a in kernel.launch.arguments if hasattr(a, "place")]
+        assert [kernel.places[a.place] for a in pointers].count(kernel.writes[0]) == 1

@@ -27,7 +27,7 @@ def norm_backward_oracle(x, w, g):
 def regime(kernels):
     """How a row is held: what must be right on both sides of where it changes."""
     launch, text = kernels[0].launch, body(kernels[0])
-    held = "fetch(" in text, "turn ^ 1" in text, "first +=" in text
+    held = "fetch<" in text, "turn ^ 1" in text, "first +=" in text
     return len(kernels), launch.cluster, launch.block[0] > 32, launch.block[1] > 1, *held
 
 
@@ -47,6 +47,27 @@ def thresholds(plan_of, step, last):
 @pytest.mark.parametrize("columns", [1, 2, 3, 31, 33, 64, 257, 1000, 4099, 20011])
 def test_softmax_of_any_length(columns):
     check(ops.softmax, softmax, normal(5, columns) * 5)
+
+
+@pytest.mark.parametrize("columns", [2047, 2049, 5003, 50257])
+def test_odd_rows_of_half_precision_still_move_as_vectors(columns):
+    def oracle(x, labels):
+        weights = softmax(x)
+        return -np.log(weights[range(8), labels]).mean(), (
+            weights - (np.arange(columns) == labels[:, None])
+        ) / 8
+
+    labels = np.array([0, 1, 7, 8, 9, 500, columns - 2, columns - 1])
+    kernels = check(
+        fuser.value_and_grad(ops.cross_entropy), oracle, normal(8, columns, dtype=BF16), labels
+    )
+    if columns > 50_000:  # the count of labels runs first, so that the logits are read once
+        assert schedulers(kernels).count("normalization") == 1 and "pointwise" not in schedulers(
+            kernels
+        )
+    for rows in (8, 3):
+        (kernel,) = check(ops.softmax, softmax, normal(rows, columns, dtype=BF16))
+        assert kernel.vector_width == (8 if rows == 8 and columns > 2048 else 1)
 
 
 def test_softmax_on_both_sides_of_each_threshold():

@@ -49,11 +49,32 @@ DEVICE float max_or_nan(float a, float b) {
 
 DEVICE void expect_aligned(const void*, int) {}
 
+// What is read only once should be the first to leave the L2 cache.
+DEVICE uint64 evict_first() {
+  uint64 policy = 0;
+#if __CUDA_ARCH__ >= 800
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#endif
+  return policy;
+}
+
+DEVICE void read_once(void* to, const void* from) {
+#if __CUDA_ARCH__ >= 800
+  uint4& words = *static_cast<uint4*>(to);
+  asm volatile("ld.global.nc.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(from), "l"(evict_first()));
+#else
+  *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
+#endif
+}
+
 // Starts to copy 4, 8 or 16 bytes from global to shared memory.
-template <int BYTES> DEVICE void start_copy(void* to, const void* from) {
+template <int BYTES, bool ONCE> DEVICE void start_copy(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
   const uint32 address = uint32(__cvta_generic_to_shared(to));
-  if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from));
+  if (BYTES == 16 && ONCE)
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "l"(evict_first()));
+  else if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from));
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(BYTES));
 #else
   for (int i = 0; i < BYTES / 4; ++i) static_cast<uint32*>(to)[i] = static_cast<const uint32*>(from)[i];

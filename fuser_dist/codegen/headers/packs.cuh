@@ -68,9 +68,16 @@ template <typename T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N :
   }
 };
 
-template <int N, typename T> DEVICE Pack<T, N> load(const T* from) {
+template <int N, bool ONCE = false, typename T> DEVICE Pack<T, N> load(const T* from) {
   expect_aligned(from, alignof(Pack<T, N>));
-  return *reinterpret_cast<const Pack<T, N>*>(from);
+  if constexpr (ONCE && sizeof(T) * N >= 16) {
+    Pack<T, N> pack;
+#pragma unroll
+    for (int at = 0; at < sizeof(pack); at += 16) read_once((char*)&pack + at, (const char*)from + at);
+    return pack;
+  } else {
+    return *reinterpret_cast<const Pack<T, N>*>(from);
+  }
 }
 
 template <int N, typename T> DEVICE void store(T* to, const typename Format<T>::Value* values) {
@@ -79,14 +86,15 @@ template <int N, typename T> DEVICE void store(T* to, const typename Format<T>::
 }
 
 // Loads into shared memory, in the background where the pack is large enough for that.
-template <int N, typename T> DEVICE void fetch(Pack<T, N>& to, const T* from) {
+template <bool ONCE, int N, typename T> DEVICE void fetch(Pack<T, N>& to, const T* from) {
   constexpr int STEP = alignof(Pack<T, N>);
   if constexpr (STEP < 4) {
     to = load<N>(from);
   } else {
     expect_aligned(from, STEP);
 #pragma unroll
-    for (int at = 0; at < sizeof(to); at += STEP) start_copy<STEP>((char*)&to + at, (const char*)from + at);
+    for (int at = 0; at < sizeof(to); at += STEP)
+      start_copy<STEP, ONCE>((char*)&to + at, (const char*)from + at);
   }
 }
 

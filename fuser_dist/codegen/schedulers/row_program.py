@@ -10,7 +10,7 @@ from fuser_dist.codegen.segment import Level
 from fuser_dist.codegen.sweep import Task, Work, is_early_load
 from fuser_dist.codegen.values import LANE, Packed, Value, identity_literal, reachable, value_type
 from fuser_dist.ir.dtypes import DType, compute_dtype
-from fuser_dist.ir.index import unflatten
+from fuser_dist.ir.index import Index, unflatten
 from fuser_dist.ir.nodes import Node
 from fuser_dist.ops.reduction import Reduce
 
@@ -55,11 +55,14 @@ class RowProgram:
         indexer = self.indexer = job.indexer(width)
         self.outer, rows, columns = outer, size_of(space), size_of(space, False)
         self.rows, self.columns = (rows // width, columns) if outer else (rows, columns // width)
-        row, column = indexer.variable("row", self.rows), indexer.variable("column", self.columns)
+        self.inside: Value | None = None
+        row = indexer.variable("row", self.rows)
         if outer:
-            row = row * width + indexer.lanes()
+            row, column = row * width + indexer.lanes(), indexer.variable("column", columns)
+        elif columns % width:
+            column = self._skewed(row, columns)
         else:
-            column = column * width + indexer.lanes()
+            column = indexer.variable("column", self.columns) * width + indexer.lanes()
         self.row, self.column = row, column
         self.totals: list[Total] = []
         self.sums: list[Total] = []  # over the rows
@@ -99,6 +102,20 @@ class RowProgram:
         ]
         self.sweeps = [self._work(stage) for stage in range(max(stages) + 1)]
         self._find_held()
+
+    def _skewed(self, row: Index, length: int) -> Index:
+        """The column, in rows that are no whole vectors. A row's first vector starts `skew`
+        elements early, on a boundary; `inside` tells the lanes that belong to the row."""
+        indexer, width = self.indexer, self.indexer.width
+        self.columns = (length + 2 * width - 2) // width
+        place = indexer.variable("column", self.columns) * width + indexer.lanes()
+        value = indexer.make(
+            "{0} - {1}", "index_t", indexer.position(place), indexer.named("skew", ["row"])
+        )
+        self.inside = indexer.make(f"uindex_t({{0}}) < {length}", "bool", value)
+        column = indexer.as_index(value, length)
+        indexer.realigned = row * length + column, row * length // width * width + place
+        return column
 
     def totals_of(self, stage: int) -> list[Total]:
         return [total for total in self.totals if total.operand.stage == stage]

@@ -9,10 +9,12 @@ from fuser_dist.codegen.target import Target
 MOST_THREADS = 512
 BLOCK = 128  # threads, where rows are short enough to share a block
 BYTES_IN_FLIGHT = 64  # of one thread that streams through a row
-HELD_REGISTERS = 32  # that one thread spends on its part of a row
-HELD_ELEMENTS = 32
-SUMS_PER_THREAD = 80
+HELD_ELEMENTS = 32  # of one thread, if the row is in registers
+HELD_REGISTERS = 36
+SPARE_REGISTERS = 28  # that a thread needs beside what it holds
+SHARED_ITEMS = 12  # of one thread, if the row is in shared memory
 BLOCKS_SHARING = 3  # one multiprocessor's shared memory, so that one loads while others compute
+SUMS_PER_THREAD = 80
 
 
 class Hold(Enum):
@@ -36,6 +38,7 @@ class Rows(NamedTuple):
     held_registers: int
     sums: int  # over the rows, beside the reductions of each
     may_split: bool
+    only_reads: bool
 
 
 class RowShape(NamedTuple):
@@ -47,7 +50,7 @@ class RowShape(NamedTuple):
     clustered: bool = False  # they form a cluster; else a second kernel combines their results
     streams: bool = False  # a thread takes `items` again and again until the row ends
     stages: int = 1  # with 2, a block walks many rows and fetches the next while it works
-    resident: int = 1  # blocks that must fit one multiprocessor's registers
+    resident: int = 0  # blocks that must fit one multiprocessor's registers
 
 
 def choose_shape(rows: Rows, target: Target) -> RowShape:
@@ -82,13 +85,24 @@ def _filling(rows: Rows, target: Target) -> int:
     return max(1, rows.rows * rows.columns // (target.multiprocessors * 1024))
 
 
+def _resident(threads: int, held_registers: int) -> int:
+    registers = ceil_div(held_registers + SPARE_REGISTERS, 8) * 8
+    return max(1, min(65536 // (threads * registers), 1536 // threads))
+
+
 def _in_registers(rows: Rows, target: Target) -> RowShape | None:
     most = max(1, min(HELD_REGISTERS // max(rows.held_registers, 1), HELD_ELEMENTS // rows.width))
-    need = ceil_div(rows.columns, MOST_THREADS)
+    # Large blocks wait long at their barriers, which only much arithmetic or few rows make up for.
+    busy = rows.held > rows.loaded or rows.rows < 4 * target.multiprocessors or rows.loaded < 16
+    need = ceil_div(rows.columns, MOST_THREADS if busy else MOST_THREADS // 2)
     if need > most:
         return None
-    along, across, items = _spread(rows.columns, max(need, min(most, _filling(rows, target))))
-    return RowShape(along, across, items, Hold.REGISTERS)
+    wanted = max(ceil_div(rows.columns, BLOCK), 16 // max(rows.loaded, 1))
+    along, across, items = _spread(
+        rows.columns, max(need, min(most, wanted, _filling(rows, target)))
+    )
+    resident = _resident(along * across, items * rows.held_registers)
+    return RowShape(along, across, items, Hold.REGISTERS, resident=resident)
 
 
 def _clusters(target: Target) -> list[int]:
@@ -98,11 +112,19 @@ def _clusters(target: Target) -> list[int]:
 def _in_shared(rows: Rows, target: Target) -> RowShape | None:
     for sharing in range(BLOCKS_SHARING, 0, -1):
         for parts in _clusters(target):
-            threads = 1024 if sharing == 1 else 512
-            along, across, items = _spread(
-                ceil_div(rows.columns, parts), ceil_div(rows.columns, parts * threads)
+            columns = ceil_div(rows.columns, parts)
+            wanted = min(
+                SHARED_ITEMS * 16 // max(min(rows.held, 32), 4), 2 * _filling(rows, target)
             )
-            if along * across * items * rows.held + 2048 <= target.shared_bytes // sharing:
+            threads = min(
+                power_of_two(ceil_div(columns, wanted)), MOST_THREADS if sharing > 1 else 1024
+            )
+            along, across, items = _spread(columns, ceil_div(columns, threads))
+            fitting = target.shared_bytes // (along * across * items * rows.held + 2048)
+            if fitting >= sharing:
+                resident = min(
+                    fitting, _resident(along * across, 0) + (sharing > 2 and along > 256)
+                )
                 return RowShape(
                     along,
                     across,
@@ -110,24 +132,30 @@ def _in_shared(rows: Rows, target: Target) -> RowShape | None:
                     Hold.SHARED,
                     parts,
                     parts > 1,
-                    resident=sharing if sharing < 3 else 2,
+                    resident=max(min(resident, 1536 // (along * across)), 1),
                 )
     return None
 
 
 def _with_sums(rows: Rows, target: Target) -> RowShape:
-    """A thread keeps its columns for all rows, and so its sums in registers."""
+    """A thread keeps its columns for all rows, and so its sums in registers.
+
+    Each cluster leaves a row of partial sums, so with few rows there should be few clusters.
+    """
+    partials = 2 * 4 * rows.width * rows.sums * target.multiprocessors
+    crowded = partials * 2 > rows.rows * rows.loaded and rows.columns * rows.width > 4096
+    clusters = _clusters(target)[-1:] if crowded else _clusters(target)
     for stages, hold in ((2, Hold.SHARED), (1, Hold.SHARED), (1, Hold.NOWHERE)):
-        for parts in _clusters(target):
+        for parts in clusters:
             columns = ceil_div(rows.columns, parts)
-            most = max(ceil_div(columns, MOST_THREADS), ceil_div(16, rows.width))
-            along, _, items = _spread(columns, most)
-            along = max(along, 32) if parts > 1 else along
-            across = max(1, 256 // along)
-            nbytes = along * across * items * (rows.held + (stages - 1) * rows.loaded)
-            fits = hold is Hold.NOWHERE or nbytes + 16384 <= target.shared_bytes
-            shape = RowShape(along, across, items, hold, parts, parts > 1, stages=stages)
-            if fits and items * rows.width * rows.sums <= SUMS_PER_THREAD:
+            along = min(power_of_two(ceil_div(columns * rows.width, 24)), MOST_THREADS)
+            along = max(along, 32 if parts > 1 else min(8, power_of_two(columns)))
+            across, items = max(1, 256 // along), ceil_div(columns, along)
+            nbytes = along * across * items * (rows.held + (stages - 1) * rows.loaded) + 16384
+            fitting = 1 if hold is Hold.NOWHERE else target.shared_bytes // nbytes
+            resident = max(1, min(fitting, MOST_THREADS // (along * across)))
+            shape = RowShape(along, across, items, hold, parts, parts > 1, False, stages, resident)
+            if fitting and items * rows.width * rows.sums <= SUMS_PER_THREAD:
                 return shape
     return shape
 
@@ -150,15 +178,22 @@ def _streaming(rows: Rows, target: Target) -> RowShape:
     if rows.columns <= items * most:
         along, across, items = _spread(rows.columns, items)
         return RowShape(along, across, items, Hold.NOWHERE, streams=True)
+    most *= 1 + (rows.sweeps == 1 and rows.columns > 8 * items * most)
     parts = _parts(rows, rows.rows, most * items, target)
     return RowShape(most, 1, items, Hold.NOWHERE, parts, streams=True)
 
 
 def _outer(rows: Rows, target: Target) -> RowShape:
-    items = min(_items_in_flight(rows), rows.columns)
+    items = min(max(_items_in_flight(rows), 4), rows.columns)
     if rows.columns <= 4 * items or rows.rows >= 1024 * target.multiprocessors:
         across = min(256, ceil_div(rows.rows, 32) * 32)
         return RowShape(1, across, items, Hold.NOWHERE, streams=True)
+    if (
+        rows.only_reads
+        and ceil_div(rows.rows, 8) >= target.multiprocessors
+        and rows.columns >= 256 * items
+    ):
+        return RowShape(64, 8, items, Hold.NOWHERE, streams=True)  # which saves the second kernel
     across = min(32 if rows.may_split else 8, power_of_two(rows.rows))
     along = max(32 // across, min(256 // across, power_of_two(rows.columns // items)))
     parts = _parts(rows, ceil_div(rows.rows, across), along * items, target)

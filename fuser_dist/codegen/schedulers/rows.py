@@ -7,7 +7,7 @@ them. So every sum has a fixed order.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
-from fuser_dist.codegen.indexer import Indexer
+from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer
 from fuser_dist.codegen.job import Job
 from fuser_dist.codegen.launch import Code, Launch, Workers
 from fuser_dist.codegen.loop_nest import LoopNest
@@ -29,6 +29,9 @@ from fuser_dist.codegen.values import LANE, Packed, Value
 from fuser_dist.ir.nodes import Node
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
+_NARROWEST_ACCESS = 4  # bytes
+_SHORTEST_SKEWED = 2048
+_MOST_SQUEEZED = 64  # nodes: a longer program gets all the registers it wants
 _MOST_WORKERS = 4  # persistent blocks on one multiprocessor
 
 
@@ -59,6 +62,18 @@ def _runs_across_rows(job: Job, space: Pattern, partials: Mapping[Node, int]) ->
     return votes > 0 if votes else space[-1][1]
 
 
+def _skewed(job: Job, space: Pattern, plain: RowProgram) -> RowProgram:
+    """Where long rows of odd length would move two bytes at a time, vectors may straddle them."""
+    length, size = size_of(space, False), size_of(space) * size_of(space, False)
+    smallest = min((load.packed.dtype.itemsize for load in plain.loads if load.packed), default=8)
+    width = min(VECTOR_BYTES // smallest, 8)
+    narrow = plain.indexer.width * smallest < _NARROWEST_ACCESS and length >= _SHORTEST_SKEWED
+    if not narrow or plain.sums or size % width or length % width == 0:
+        return plain
+    program = RowProgram(job, space, False, width, {})
+    return plain if any(a.lane_by_lane for a in program.indexer.accesses) else program
+
+
 class _Kernel:
     def __init__(
         self, job: Job, space: Pattern, partials: Mapping[Node, int], after_workers: bool = False
@@ -74,6 +89,8 @@ class _Kernel:
         indexer, program = widest(
             attempt, size, lambda w: size_of(space, outer) % w == 0 and not fixed
         )
+        program = program if outer or partials else _skewed(job, space, program)
+        indexer = program.indexer
         self.job, self.indexer, self.program, self.out = job, indexer, program, Printer(indexer)
         loaded = [load.packed.nbytes for load in program.loads if load.packed]
         held = loaded + [packed.nbytes for kept in program.kept for packed in kept.values()]
@@ -81,6 +98,7 @@ class _Kernel:
             *(program.rows, program.columns, indexer.width, outer, len(program.sweeps)),
             *(sum(loaded), sum(held), sum(ceil_div(n, 4) for n in held), len(program.sums)),
             may_split=len(program.sweeps) == 1 and not partials,
+            only_reads=not any(work.stores for work in program.sweeps),
         )
         shape = self.shape = choose_shape(problem, job.target)
         self.cluster = shape.parts if shape.clustered else 1
@@ -97,7 +115,11 @@ class _Kernel:
         )
         self.along, self.across = ("y", "x") if outer else ("x", "y")
         self.rows = indexer.number(program.rows)
-        if after_workers:
+        self.length = size_of(space, False)
+        indexer.reads_once &= len(program.sweeps) == 1 or shape.hold is not Hold.NOWHERE
+        if program.inside:
+            self.columns = "vectors"
+        elif after_workers:
             self.columns = indexer.parameter("int", Workers()).form
         else:
             self.columns = (
@@ -138,7 +160,8 @@ class _Kernel:
                 self._fetch(fetched, "group", "0")
             self._row(fetched)
         self._write_sums()
-        return out.launch(scheduler, self._nest(), self.cluster, self.persistent, shape.resident)
+        resident = shape.resident * (len(self.job.segment.nodes) <= _MOST_SQUEEZED)
+        return out.launch(scheduler, self._nest(), self.cluster, self.persistent, resident)
 
     def _nest(self) -> LoopNest:
         shape, program, width = self.shape, self.program, self.indexer.width
@@ -163,22 +186,28 @@ class _Kernel:
             f"const bool live = {'true' if count == 1 else f'wanted < {self.rows}'};",
             f"const index_t row = live ? wanted : {self.rows} - 1;",
         )
+        if self.program.inside:
+            width = self.indexer.width
+            self.out.line(
+                f"const index_t skew = row * {self.length} % {width};",
+                f"const index_t vectors = (skew + {self.length + width - 1}) / {width};",
+            )
+
+    @property
+    def _sure_items(self) -> int:
+        """How many items of every thread are whole vectors within the row."""
+        shape, whole = self.shape, self.length // (1 if self.program.outer else self.indexer.width)
+        return 0 if shape.streams else whole // shape.along - (shape.parts - 1) * shape.items
 
     @contextmanager
     def _items(self) -> Iterator[None]:
         shape, out = self.shape, self.out
         first = "first" if shape.streams else f"part * {shape.items * shape.along}"
-        whole = (
-            self.program.columns - (shape.parts - 1) * shape.items * shape.along
-        ) // shape.along
-        inside = f"column < {self.columns}"
         with out.unrolled("i", shape.items):
             out.line(
                 f"const index_t column = {first} + i * {shape.along} + int(threadIdx.{self.along});"
             )
-            with out.scope(
-                f"if ({inside if shape.streams else f'i < {whole} || {inside}'})", ["column"]
-            ):
+            with out.scope(f"if (i < {self._sure_items} || column < {self.columns})", ["column"]):
                 yield
 
     def _slots(self, packed: Packed, stages: int = 1) -> str:
@@ -201,7 +230,9 @@ class _Kernel:
                     if len(load.operands) > 1:
                         out.line(f"{slot.format(stage)} = {out.name(load)};")
                     else:
-                        out.line(f"fetch({slot.format(stage)}, {out.name(load.operands[0])});")
+                        out.line(
+                            f"fetch<ONCE>({slot.format(stage)}, {out.name(load.operands[0])});"
+                        )
         out.line("close_copies();")
 
     def _start(self, total: Total, *extents: int) -> None:
@@ -259,11 +290,24 @@ class _Kernel:
             if shape.streams:
                 load_ahead(out, vector_loads(work.values, MOVING), shape.items, self._items)
             with self._items():
-                do_lanes(out, work, slots)
+                self._do_vector(work, slots)
         for value, packed, slot in slots:
             out.stand_ins[value] = indexer.unpack(
                 indexer.make(slot, str(packed), loops=MOVING), packed
             )
+
+    def _do_vector(self, work: Work, slots: Sequence[tuple[Value, Packed, str]]) -> None:
+        out, inside = self.out, self.program.inside
+        if inside is None:
+            do_lanes(out, work, slots)
+            return
+        start, last = f"column * {self.indexer.width} - skew", self.length - self.indexer.width
+        out.line(
+            f"const bool whole = (i > 0 && i < {self._sure_items}) || uindex_t({start}) <= {last};"
+        )
+        for test, only in (("whole", None), ("!whole", inside)):
+            with out.scope(f"if ({test})", ["column"]):
+                do_lanes(out, work, slots, only)
 
     def _combine(self, totals: Sequence[Total]) -> None:
         out, shape = self.out, self.shape

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from fuser_dist.codegen.indexer import VECTOR_BYTES, Access, Indexer
@@ -96,37 +97,38 @@ class _Side:
         self.count = ceil_div(math.prod(sides.values()), THREADS * width)
         self.names = f"vector{fast}", f"line{fast}"
 
-    def index(self, indexer: Indexer) -> list[Index]:
+    def _within(self, indexer: Indexer) -> dict[int, Index]:
         indexer.width = self.width
+        vector = indexer.variable(self.names[0], self.sides[self.fast] // self.width)
+        line = indexer.variable(self.names[1], self.sides[self.slow])
+        return {self.fast: vector * self.width + indexer.lanes(), self.slow: line}
+
+    def index(self, indexer: Indexer) -> list[Index]:
         others = [1 if axis in self.sides else n for axis, n in enumerate(self.shape)]
         index = list(unflatten(indexer.variable("batch", math.prod(others)), others))
-        vector = indexer.variable(self.names[0], self.shape[self.fast] // self.width)
-        index[self.fast] = vector * self.width + indexer.lanes()
-        index[self.slow] = indexer.variable(self.names[1], self.shape[self.slow])
+        for axis, within in self._within(indexer).items():
+            side = self.sides[axis]
+            index[axis] = (
+                indexer.variable(f"tile{axis}", ceil_div(self.shape[axis], side)) * side + within
+            )
         return index
 
     def slot(self, indexer: Indexer, tile: str, pitches: dict[int, int]) -> Value:
-        index = self.index(indexer)
-        within = [index[axis] % side for axis, side in self.sides.items()]
-        at = indexer.position(dot(within, [pitches[axis] for axis in self.sides]))
+        within = self._within(indexer)
+        at = indexer.position(dot(list(within.values()), [pitches[axis] for axis in within]))
         return indexer.make(f"{tile} + {{0}}", "auto", at)
 
     @contextmanager
-    def items(self, out: Printer, extents: dict[int, str]) -> Iterator[None]:
+    def items(self, out: Printer, at_edge: bool) -> Iterator[None]:
         (vector, line), per_line = self.names, self.sides[self.fast] // self.width
-        lines = self.sides[self.slow]
         with out.unrolled("i", self.count):
             out.line(
-                f"const int item = i * {THREADS} + threadIdx.x;",
-                f"const index_t {vector} = tile{self.fast} * {per_line} + item % {per_line};",
-                f"const index_t {line} = tile{self.slow} * {lines} + item / {per_line};",
+                f"const index_t {vector} = i * {THREADS} % {per_line} + threadIdx.x % {per_line};",
+                f"const index_t {line} = i * {THREADS} / {per_line} + threadIdx.x / {per_line};",
             )
-            inside = [
-                f"item < {per_line * lines}",
-                f"{vector} * {self.width} < {extents[self.fast]}",
-                f"{line} < {extents[self.slow]}",
-            ]
-            with out.scope(f"if ({' && '.join(inside)})", self.names):
+            inside = f"{vector} * {self.width} < left{self.fast} && {line} < left{self.slow}"
+            fills = per_line * self.sides[self.slow] >= THREADS
+            with out.scope(f"if ({inside})" if at_edge or not fills else "", self.names):
                 yield
 
 
@@ -177,19 +179,26 @@ def schedule(job: Job, tiling: Tiling) -> Code:
     for c, tile in tiles.items():
         nbytes = sides[along] * pitches[along] * compute_dtype(c.dtype).itemsize
         out.line(f"auto* const {tile} = {out.shared(value_type(c.dtype), nbytes)};")
-    extents = {axis: indexer.number(shape[axis]) for axis in sides}
     first, second = (indexer.number(ceil_div(shape[axis], sides[axis])) for axis in (along, across))
     out.line(
         f"const index_t tile{along} = blockIdx.x % {first}, rest = blockIdx.x / {first};",
         f"const index_t tile{across} = rest % {second}, batch = rest / {second};",
     )
 
+    for axis, side in sides.items():
+        rest = f"{indexer.number(shape[axis])} - tile{axis} * {side}"
+        out.line(f"const index_t left{axis} = Min::of<index_t>({rest}, {side});")
+    out.line(f"const bool whole = left{along} * left{across} == {math.prod(sides.values())};")
+
     def sweep(side: _Side, work: Work) -> None:
         indexer.width = side.width
-        if loads := vector_loads(work.values, set(side.names)):
-            load_ahead(out, loads, side.count, lambda: side.items(out, extents))
-        with side.items(out, extents):
-            do_lanes(out, work)
+        for test, at_edge in (("whole", False), ("!whole", True)):
+            items = partial(side.items, out, at_edge)
+            with out.scope(f"if ({test})"):
+                if loads := vector_loads(work.values, set(side.names)):
+                    load_ahead(out, loads, side.count, items)
+                with items():
+                    do_lanes(out, work)
 
     index, filling, draining = crossing.index(indexer), [], []
     for c, tile in tiles.items():
@@ -218,4 +227,4 @@ def schedule(job: Job, tiling: Tiling) -> Code:
     nest.tile(1, P.BIDx, (ceil_div(sides[across], lines), P.Group), (lines, P.TIDx))
     repeats = sides[along] // main.width // per_line
     nest.tile(2, P.BIDx, (repeats, P.Group), (per_line, P.TIDx), (main.width, P.Vectorize))
-    return Code((out.launch("transpose", nest),))
+    return Code((out.launch("transpose", nest, resident=4),))

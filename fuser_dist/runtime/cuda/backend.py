@@ -48,6 +48,7 @@ class CudaBackend:
         self.target = Target(
             "cuda", arch, facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"]
         )
+        world.before_exit.append(runtime.deviceSynchronize)  # whichever streams the caller used
         self.functions = Functions(self.target)
         self.transfer_stream = cupy.cuda.Stream(non_blocking=True, priority=-100)
         self.capture_stream = cupy.cuda.Stream(non_blocking=True)

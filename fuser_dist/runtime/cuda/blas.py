@@ -52,6 +52,8 @@ class _Problem:
     def __init__(self, blas: Blas, gemm: Gemm, kernel: Kernel, spare: int) -> None:
         self.blas, self.gemm = blas, gemm
         matrices = [*kernel.reads[:2], kernel.writes[0]]
+        if max(n for place in matrices for n in place.layout.shape) >= 2**31:
+            raise BackendError("cuBLASLt takes no extent of 2**31 or more")
         self.swapped = _storage(matrices[2])[0]
         if self.swapped:
             matrices[:2] = matrices[1::-1]
@@ -69,7 +71,7 @@ class _Problem:
             self.set(_Desc.EPILOGUE_AUX_LD, ctypes.c_int64(matrices[2].layout.shape[2]))
         if spare:
             self.set(_Desc.SM_COUNT_TARGET, ctypes.c_int32(blas.multiprocessors - spare))
-        self.point_to(256, 256)  # the heuristic looks at how they are aligned
+        self.point_to(256 + 16, 256 + 16)  # the heuristic looks at how they are aligned
         self.choice = self._choose(matrices)
         self.workspace_bytes = int(self.choice["workspace_size"][0])
 

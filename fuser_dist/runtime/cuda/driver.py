@@ -9,7 +9,6 @@ from cuda.bindings import driver
 
 from fuser_dist.errors import BackendError
 
-
 launchKernel = cupy.cuda.driver.launchKernel
 
 

@@ -3,7 +3,7 @@
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
 
 import cupy
@@ -112,6 +112,8 @@ class CudaExecutable:
         scratch = self._own_scratch or allocate(self.scratch_bytes)
         with self._lock:
             if numbers:
+                if stream.ptr and stream.is_capturing():
+                    raise BackendError("inside your own CUDA graph, pass numbers as 0-d arrays")
                 self._place_numbers(bases, numbers, stream.ptr)
             slots = (*bases, *[base for _, base in results], scratch[1], self.constants.base)
             backend.unchecked |= self.checks
@@ -152,7 +154,9 @@ class CudaExecutable:
             exchanges = any(isinstance(node.op, Exchange) for node in self.plan.program.nodes)
             groups = groups_of(list(self._events), exchanges, backend.world.size)
             self.transport = backend.connected(groups, self.link_seconds)
-        self._run(slots, stream, choice)
+        # NCCL connects two ranks when a collective first needs it.
+        with backend.world.waiting("NCCL to connect") if transport is None else nullcontext():
+            self._run(slots, stream, choice)
 
     def _run(self, slots: tuple[int, ...], stream: Any, choice: int) -> None:
         if (
