@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import fuser_dist as fuser
+from fuser_dist.mesh.device_mesh import MAX_RANKS
 from fuser_dist.models.block import SIZES, abstract_inputs
 
 RANKS_STOOD_FOR = 8  # by one process, unless --mesh says otherwise
@@ -24,7 +25,10 @@ def positive(text: str) -> int:
 def _mesh_shape(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[1-9]\d*([xX][1-9]\d*)?", text.strip()):
         raise argparse.ArgumentTypeError(f"expected a mesh such as 8 or 2x4, got {text!r}")
-    return tuple(map(int, text.lower().split("x")))
+    shape = tuple(map(int, text.lower().split("x")))
+    if math.prod(shape) > MAX_RANKS:
+        raise argparse.ArgumentTypeError(f"a mesh has at most {MAX_RANKS} ranks, got {text!r}")
+    return shape
 
 
 def add_block_options(

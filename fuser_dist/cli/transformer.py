@@ -79,7 +79,7 @@ def _read_report(path: Path) -> dict[str, Any]:
     try:
         report: dict[str, Any] = json.loads(path.read_bytes())
         if report["version"] != REPORT_VERSION:
-            raise ValueError(f"it has version {report['version']}, not {REPORT_VERSION}")
+            raise ValueError(f"it has version {report['version']!r}, not {REPORT_VERSION}")
         if not all(report[way]["max_of_min_ms"] > 0 for way in _WAYS):
             raise ValueError("its times are not positive")
     except (ValueError, KeyError, TypeError) as error:

@@ -52,15 +52,17 @@ def _parsed(content: bytes) -> Rates:
     given = json.loads(content)
     version = given.pop("version", None) if isinstance(given, dict) else None
     if version != RATES_VERSION:
-        raise ValueError(f"expected a target of version {RATES_VERSION}, got version {version}")
+        raise ValueError(f"expected a target of version {RATES_VERSION}, got version {version!r}")
     types = {own.name: own.type for own in fields(Rates)}
     for name, value in given.items():
         if name not in types:
             raise ValueError(f"unknown entry {name!r}; the entries are {', '.join(types)}")
         limit = 1 if name == "transfer_share" else math.inf
-        if type(value) not in (int, types[name]) or not 0 < value < limit:
-            kind = "whole number" if types[name] is int else "number"
+        whole = types[name] is int
+        if type(value) not in (int, float) or not 0 < value < limit or (whole and value % 1):
+            kind = "whole number" if whole else "number"
             raise ValueError(f"{name} must be a {kind} above 0 and below {limit}, got {value!r}")
+        given[name] = int(value) if whole else float(value)
     return Rates(**given)
 
 

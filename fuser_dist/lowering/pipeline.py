@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from fuser_dist.codegen.target import Target, current_rates
-from fuser_dist.errors import TraceError
+from fuser_dist.errors import BackendError, TraceError
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.layout import Layout
 from fuser_dist.lowering.donation import can_overwrite, overwrite_donated
@@ -30,6 +30,18 @@ from fuser_dist.lowering.segmenter import segment
 from fuser_dist.lowering.simplify import simplify
 from fuser_dist.lowering.timeline import leave_room_for_transfers
 
+_STAGES = (
+    "trace",
+    "simplify",
+    "reshard",
+    "partition",
+    "overlap",
+    "localize",
+    "libraries",
+    "layouts",
+    "plan",
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -45,7 +57,12 @@ class Program:
 
 
 def _dumped(name: str, program: object) -> None:
-    if {name, "all"} & set(os.environ.get("FUSER_DIST_DUMP", "").split(",")):
+    wanted = os.environ.get("FUSER_DIST_DUMP", "").replace(",", " ").split()
+    for unknown in sorted(set(wanted) - {*_STAGES, "all"}):
+        raise BackendError(
+            f"FUSER_DIST_DUMP names {unknown!r}; the passes are {', '.join(_STAGES)}"
+        )
+    if name in wanted or "all" in wanted:
         print(f"# after {name}\n{program}", file=sys.stderr)
 
 

@@ -27,7 +27,7 @@ def test_a_saved_target_replaces_the_default(tmp_path, monkeypatch):
     RATES.save(path)
     monkeypatch.setenv("FUSER_DIST_TARGET", str(path))
     assert current_rates() == RATES
-    path.write_text('{"version": 1, "link_bytes": 370e9}', "utf-8-sig")
+    path.write_text('{"version": 1, "link_bytes": 370e9, "node_ranks": 8.0}', "utf-8-sig")
     assert current_rates() == Rates(link_bytes=370e9)
 
 
