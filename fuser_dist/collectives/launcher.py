@@ -14,6 +14,7 @@ from fuser_dist.errors import BackendError
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 # A rank's children inherit the launcher's variables, but are no ranks.
 _RANK_PROCESS = "FUSER_DIST_RANK_PID"
+_START_SECONDS = 5  # what MPI may need to start once all ranks are there
 _ending = threading.Lock()
 
 
@@ -72,7 +73,7 @@ def _wait_for_every_rank_to_import_fuser_dist(mpi: Any, seconds: float) -> None:
 
     All that this prints is a traceback, in which the name of this function is the message.
     """
-    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    faulthandler.dump_traceback_later(seconds + _START_SECONDS, exit=True, file=2)
     try:
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
     finally:
