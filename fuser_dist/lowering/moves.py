@@ -176,7 +176,7 @@ def _deal(coarse: Sharding, fine: Sharding, axis: int, at: dict[str, int]) -> De
 
 @dataclass(frozen=True)
 class Exchange(Communicating):
-    """From one mesh to another: each rank gets the boxes that it lacks from their owners."""
+    """Each rank gets the boxes that it lacks from their owners, on its own mesh or another."""
 
     @staticmethod
     def between(source: Sharding, target: Sharding) -> Move:

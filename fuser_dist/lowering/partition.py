@@ -11,6 +11,7 @@ from fuser_dist.lowering.gemm import epilogue
 from fuser_dist.lowering.moves import Communicating
 from fuser_dist.ops.autodiff import CheckpointEnd
 from fuser_dist.ops.contraction import Contract
+from fuser_dist.ops.reduction import Attains
 
 _BARRIERS = (Kind.LIBRARY, Kind.COLLECTIVE)
 _UNCUTTABLE = 1 << 30  # SciPy's capacities are 32-bit
@@ -125,6 +126,7 @@ def _recomputed(late: Sequence[Node], stored: set[Tensor]) -> set[Node]:
     )
     # What a library reads from memory in both phases is there already, and would be written twice.
     kept = {_viewed(t) for node in late if node.op.kind in _BARRIERS for t in node.inputs} & stored
+    kept |= {_viewed(node.inputs[0]) for node in late if isinstance(node.op, Attains)}
 
     def may_recompute(tensor: Tensor) -> bool:
         node = tensor.node

@@ -43,6 +43,11 @@ def _ranks(cuts: Cuts) -> int:
 def _moves(state: Sharding, target: Sharding) -> Iterator[tuple[float, Move]]:
     assert state.mesh is not None
     share = 1 / math.prod(map(_ranks, state.cuts))
+    if not state.pending:
+        # Each rank can fetch its new part from the owners. A tie goes to the collectives.
+        axes = tuple(sorted({*state.cut_axes, *target.cut_axes}))
+        fetched = 1 / math.prod(map(_ranks, target.cuts))
+        yield fetched + 100 * _PRICE_OF_A_STEP, Exchange(state, target, "sendrecv", axes)
     for count in range(1, len(state.pending) + 1):
         for axes in itertools.combinations(state.pending, count):
             ranks = math.prod(map(state.mesh.extent, axes))

@@ -15,8 +15,8 @@ from fuser_dist.ir.factors import Rule, Shape, dims
 from fuser_dist.ir.nodes import Kind, Node, Op, Shard, Tensor, Type
 from fuser_dist.ops.arguments import Axes, as_axes, as_axis
 from fuser_dist.ops.creation import Iota
-from fuser_dist.ops.elementwise import isnan, sqrt, square, where
-from fuser_dist.ops.pointwise import Marker, astype, float_dtype, widened
+from fuser_dist.ops.elementwise import equal, isnan, sqrt, square, where
+from fuser_dist.ops.pointwise import Elementwise, Marker, astype, float_dtype, widened
 from fuser_dist.ops.shape import broadcast_to, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
 from fuser_dist.ops.trace import is_tracing
@@ -27,6 +27,14 @@ UFUNCS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "min": np.minimum,
 }
+
+
+@dataclass(frozen=True)
+class Attains(Elementwise):
+    """Where a tensor equals its own maximum or minimum.
+
+    It must see the values that were reduced: computed again, they may round differently.
+    """
 
 
 @dataclass(frozen=True)
@@ -69,8 +77,9 @@ class Reduce(Op):
             safe = where(x == 0, 1, x)
             others = sum(x == 0, self.axes, keepdims=True) - (x == 0)
             return [where(others == 0, g * prod(safe, self.axes, keepdims=True) / safe, 0)]
-        ties = astype(sum(x == y, self.axes, keepdims=True), compute_dtype(x.dtype))
-        return [where(x == y, g / ties, 0)]
+        hits = apply(Attains(equal, BOOL), x, y)
+        ties = astype(sum(hits, self.axes, keepdims=True), compute_dtype(x.dtype))
+        return [where(hits, g / ties, 0)]
 
     def local(self, shard: Shard, *inputs: Tensor) -> Op | Sequence[Tensor]:
         return inputs if inputs[0].shape == shard.shape else self
@@ -164,7 +173,7 @@ def _position_of(x: Operand, combine: str, axis: int | None, keepdims: bool) -> 
     x, what = as_view(x), "arg" + combine
     axes = tuple(range(x.ndim)) if axis is None else (as_axis(axis, x.ndim, what),)
     strides = [math.prod(x.shape[j] for j in axes if j > i) * (i in axes) for i in range(x.ndim)]
-    best = (x == _extreme(x, combine, axes, True, what)) | isnan(x)
+    best = apply(Attains(equal, BOOL), x, _extreme(x, combine, axes, True, what)) | isnan(x)
     found = where(best, apply(Iota(x.shape, tuple(strides))), x.size)
     return _finish(_reduce(found, "min", axes), INT64, x, axes, keepdims)
 

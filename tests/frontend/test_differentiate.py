@@ -9,7 +9,7 @@ import fuser_dist as fuser
 from fuser_dist import ops
 from fuser_dist.ops.attending import attention_backward, attention_forward
 from fuser_dist.testing import run_ranks
-from tests.support import assert_close, assert_matches, mesh_of
+from tests.support import BF16, assert_close, assert_matches, mesh_of
 
 RNG = np.random.default_rng(0)
 X, V = RNG.normal(size=(2, 3, 5, 4))
@@ -164,3 +164,15 @@ def test_attention_backward_by_hand():
 
     for got, leaf in zip(fuser.jit(f)(V[:, :3], X[:, :3], V, X), leaves, strict=True):
         assert_close(got.gather(), leaf.grad)
+
+
+def test_a_maximum_finds_its_element_though_backward_rounds_differently():
+    """Forward stores `h`, and so rounds it. Computed again in one kernel, it is not rounded."""
+
+    def loss(shift, x):
+        h = ops.sin(x) * x
+        return ops.sum(ops.max(h * x + shift, -1)), h
+
+    x = np.random.default_rng(1).normal(size=(64, 32)).astype(BF16)
+    (grad, _), _ = fuser.grad(loss, (0, 1), has_aux=True)(x * 0, x)
+    assert_close(grad.gather().astype(np.float32).sum(-1), np.ones(64), 1e-2)

@@ -139,6 +139,19 @@ def test_rooted_collectives(source, target, kind):
     assert [c[0] for c in forward(lambda x: ops.reshard(x, *target[::-1]), x)] == [kind]
 
 
+@pytest.mark.parametrize(
+    ("source", "f", "target"),
+    [
+        ((("y", "x"), None), ops.positive, (("x", "y"), None)),
+        ((Strided("x", 2), None), ops.positive, ("x", None)),
+        (("x", None), lambda x: x[:-4], ("x", None)),
+    ],
+)
+def test_cuts_change_on_one_axis_without_gathering_it(source, f, target):
+    got = forward(lambda x: ops.reshard(f(x), target), array((TOKENS, HIDDEN), source, GRID))
+    assert [kind for kind, *_ in got] == ["sendrecv"] and got[0][2] <= ACTIVATION // 4
+
+
 def test_a_sum_wanted_on_one_rank_is_a_reduce():
     x = array((TOKENS, HIDDEN), ("x", None))
     got = forward(lambda x: ops.reshard(ops.sum(x, 0), None, DeviceMesh([2])), x)

@@ -24,6 +24,7 @@ from fuser_dist.lowering.propagate import place
 from fuser_dist.mesh.spec import parse_spec
 from fuser_dist.ops.creation import Table
 from fuser_dist.ops.elementwise import OrderKey
+from fuser_dist.ops.pointwise import Marker
 from fuser_dist.ops.reduction import UFUNCS
 from fuser_dist.ops.tensor_view import apply
 from tests.ops.programs import Program
@@ -89,9 +90,14 @@ def all_samples():
             yield from harvest(program, [value.array for value in program.inputs])
 
 
+def runs(node):
+    """Markers only steer differentiation."""
+    return not isinstance(node.op, Marker)
+
+
 def chosen_samples():
     """A few of each op, unlike each other and the larger first."""
-    distinct = {(s[0].op, *(x.shape for x in s[1])): s for s in all_samples()}
+    distinct = {(s[0].op, *(x.shape for x in s[1])): s for s in all_samples() if runs(s[0])}
     counts = Counter()
     for sample in sorted(distinct.values(), key=lambda s: -len(s[0].rule.extents)):
         op = sample[0].op
