@@ -236,6 +236,10 @@ def attention_forward(
                 raise ShapeError(
                     f"attention: mask of shape {mask.shape} does not fit scores {full}"
                 )
+            if mask.dtype.kind in "iu":
+                raise ShapeError(
+                    f"attention: mask is {mask.dtype.name}; a bool mask keeps, a float one is added"
+                )
             mask = _by_key_head(_four_axes(mask, batch, full[-3:]), k)
             if mask.dtype == BOOL:
                 scores = where(mask, scores, constant(-math.inf, scores.dtype))

@@ -79,6 +79,7 @@ def test_operands_on_two_meshes():
         (lambda x: ops.embedding(x, x), "must be integers"),
         (lambda x: ops.cross_entropy(x, np.zeros(6, int)), r"labels of shape \(6,\).*\(4, 6\)"),
         (lambda x: ops.attention(x[None], x[None, :2], x[None, :2], True), "pass a mask"),
+        (lambda x: ops.attention(*[x[None]] * 3, mask=np.ones(4, np.int64)), "mask is int64"),
         (lambda x: ops.dropout(x, 1.5, 0), "between 0 and 1, got 1.5"),
         (lambda x: x if ops.sum(x) > 0 else -x, "no Python value"),
         (lambda x: fuser.grad(ops.exp)(x), "one floating scalar"),
