@@ -19,7 +19,7 @@ import numpy as np
 import fuser_dist as fuser
 from fuser_dist.codegen.target import Rates, current_rates
 from fuser_dist.collectives.communicator import world
-from fuser_dist.collectives.launcher import launched_size, load_mpi
+from fuser_dist.collectives.launcher import OPEN_MPI_LEEWAY, launched_size, load_mpi
 from fuser_dist.collectives.network import timeout_seconds
 from fuser_dist.frontend.replicas import checks_replicas
 from fuser_dist.runtime import kernel_cache
@@ -28,13 +28,7 @@ from fuser_dist.runtime.backend import backend_name
 _GPU_FIX = "install the extra cu13 (driver 580 or later) or cu12"
 _TRIAL_SECONDS = 120
 # Two ranks that last a moment harm nothing, as root or on one core.
-_TRIAL_SETTINGS = {
-    "FUSER_DIST_TIMEOUT": str(_TRIAL_SECONDS / 2),
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
+_TRIAL_SETTINGS = OPEN_MPI_LEEWAY | {"FUSER_DIST_TIMEOUT": str(_TRIAL_SECONDS / 2)}
 
 
 class Finding(NamedTuple):

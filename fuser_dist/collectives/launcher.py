@@ -11,6 +11,13 @@ from typing import Any, NoReturn
 from fuser_dist.collectives.network import timeout_seconds
 from fuser_dist.errors import BackendError
 
+# Lets Open MPI 4 and 5 launch as root, and more ranks than there are cores.
+OPEN_MPI_LEEWAY = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 # A rank's children inherit the launcher's variables, but are no ranks.
 _RANK_PROCESS = "FUSER_DIST_RANK_PID"

@@ -10,18 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from fuser_dist.collectives.launcher import OPEN_MPI_LEEWAY
 from tests.support import ROOT
 
 DEFAULT = shutil.which(
     "mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 )
 OPEN_MPI = shutil.which("mpiexec.openmpi")
-ENVIRONMENT = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+ENVIRONMENT = OPEN_MPI_LEEWAY | {
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
 }
