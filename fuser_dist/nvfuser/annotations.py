@@ -18,7 +18,7 @@ def mesh_for(tensor: TensorView) -> DeviceMesh | None:
         return tensor.mesh
     if not tensor.fusion.meshes:
         raise ShardingError("a mesh-parallel tensor needs set_device_mesh", tensor.scheduled_at)
-    return tensor.fusion.meshes[0]
+    return tensor.fusion.default_mesh
 
 
 def mesh_axes(axis: IterDomain) -> list[str]:
@@ -84,7 +84,7 @@ def in_effect(sharding: Sharding) -> Sharding:
 
 def spread(tensor: TensorView, shape: Sequence[int]) -> Sharding | None:
     """The cuts that mesh-parallel reduction axes ask of the reduced operand, of this shape."""
-    reduction, mesh = tensor.reduction, mesh_for(tensor) or next(iter(tensor.fusion.meshes), None)
+    reduction, mesh = tensor.reduction, mesh_for(tensor) or tensor.fusion.default_mesh
     if reduction is None or mesh is None:
         return None
     places = range(len(tensor.domains.logical))

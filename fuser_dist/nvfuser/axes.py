@@ -32,6 +32,11 @@ def sized(size: Any) -> Axis:
     return Axis(None, None) if size is None or size < 0 else Axis(size, size == 1)
 
 
+def unexpanded(axes: Sequence[Axis]) -> list[Axis]:
+    """The axes of a result whose elements may differ along all of them."""
+    return [sized(axis.size) if axis.is_broadcast else axis for axis in axes]
+
+
 def joint_axes(operands: Sequence[Sequence[Axis]], what: str) -> list[Axis]:
     """The axes of a pointwise result. Operands align at the right."""
     result = []

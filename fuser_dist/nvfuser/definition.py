@@ -15,20 +15,17 @@ from fuser_dist.nvfuser.tensor_view import TensorView, as_tensor
 from fuser_dist.nvfuser.validation import validate
 from fuser_dist.nvfuser.values import Fusion, Output, Val, defining, type_of
 from fuser_dist.ops.arguments import as_axes, as_ints
-from fuser_dist.torch import backend_device
+from fuser_dist.torch.tensors import backend_device
 
 
 class LastExecution:
     """`fd.fec`."""
 
-    def __init__(self, fusion: Fusion, results: Sequence[Result]) -> None:
-        self._meshes = fusion.meshes
+    def __init__(self, results: Sequence[Result]) -> None:
         self._outputs = [(result.mesh, result.cut_on) for result in results]
 
     def get_output_shardings(self) -> list[Sharding]:
-        if not self._meshes:
-            return []
-        return [Sharding(mesh or self._meshes[0], cut_on) for mesh, cut_on in self._outputs]
+        return [Sharding(mesh, cut_on) for mesh, cut_on in self._outputs if mesh is not None]
 
 
 class FusionDefinition:
@@ -149,7 +146,7 @@ class FusionDefinition:
     ) -> list[Any]:
         """This rank's shard of each output. The options change nothing."""
         outputs, results = executor_of(self.fusion)(inputs, device)
-        self.fec = LastExecution(self.fusion, results)
+        self.fec = LastExecution(results)
         return outputs
 
     def validate(
@@ -161,5 +158,5 @@ class FusionDefinition:
     ) -> list[Any]:
         """Without references, it compares with the ops evaluated one by one on the whole inputs."""
         outputs, results = validate(executor_of(self.fusion), inputs, reference_outputs, device)
-        self.fec = LastExecution(self.fusion, results)
+        self.fec = LastExecution(results)
         return outputs

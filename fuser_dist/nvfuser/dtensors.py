@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from fuser_dist.errors import ShardingError
 from fuser_dist.nvfuser.definition import FusionDefinition, LastExecution
 from fuser_dist.nvfuser.executor import executor_of
-from fuser_dist.torch import on_torch_stream, placed_as
+from fuser_dist.torch.dtensors import local_of, placed_as
+from fuser_dist.torch.tensors import on_torch_stream
 
 
 def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> list[Any]:
@@ -22,13 +23,14 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> l
             "execute_with_dtensors takes a definition with a mesh, and DTensors with the same "
             f"mesh_dim_names, got {sorted(names, key=str)}"
         )
-    local = [x.to_local() if isinstance(x, DTensor) else x for x in in_dtensors]
-    _, results = executor_of(fd.fusion)(local)
-    fd.fec = LastExecution(fd.fusion, results)
+    executor = executor_of(fd.fusion)
+    with on_torch_stream():
+        results = executor.run(executor.checked([local_of(x) for x in in_dtensors]))
+    fd.fec = LastExecution(results)
 
     outputs = []
     for result in results:
-        ranks = (result.mesh or fd.fusion.meshes[0]).ranks.tolist()
+        ranks = result.array.mesh.ranks.tolist()
         mesh = next((mesh for mesh in meshes if mesh.mesh.tolist() == ranks), None)
         if mesh is None:
             grid = torch.tensor(ranks)

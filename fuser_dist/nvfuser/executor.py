@@ -1,6 +1,7 @@
 """Runs a definition on this rank's shards."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ import torch
 from fuser_dist.collectives.communicator import Intent, by_itself, world
 from fuser_dist.errors import ShapeError, ShardingError
 from fuser_dist.frontend.array import ShardedArray
-from fuser_dist.frontend.sharing import from_local
+from fuser_dist.frontend.jit import MOST_SIGNATURES
+from fuser_dist.ir.factors import Shape
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import Spec, spell
 from fuser_dist.nvfuser.annotations import annotated, in_effect, mesh_axes, mesh_for
@@ -22,9 +24,9 @@ from fuser_dist.nvfuser.replay import placed_outputs
 from fuser_dist.nvfuser.tensor_view import TensorView
 from fuser_dist.nvfuser.values import Fusion, Val
 from fuser_dist.ops.pointwise import convert
-from fuser_dist.torch import backend_device, local_tensor, on_torch_stream
+from fuser_dist.torch.tensors import as_tensor, backend_device, borrowed, on_torch_stream
 
-Shapes = tuple[tuple[int, ...], ...]
+Shapes = tuple[Shape, ...]
 _SHAPES = Intent({"the call": "FusionDefinition.execute"})
 
 
@@ -52,7 +54,7 @@ class Executor:
             for axis, logical in zip(x.axes, x.domains.logical, strict=True)
         )
         self.jitted = ProfiledJitted(self.definition, "fixed")
-        self._specs: dict[tuple[int, tuple[int, ...]], tuple[DeviceMesh | None, Spec]] = {}
+        self.layouts = functools.lru_cache(MOST_SIGNATURES)(self._layouts)
 
     def definition(self, inputs: Sequence[Any], fixed: Sequence[Any]) -> list[Result]:
         """The traced function. Each input is in one of the two lists, and None in the other."""
@@ -84,25 +86,32 @@ class Executor:
         return [_checked(val, flat[i], f"input {i}", device) for i, val in enumerate(self.inputs)]
 
     def arrays(self, values: Sequence[Any]) -> list[Any]:
-        """`values` with a `ShardedArray` for each tensor that has a mesh."""
-        result, shapes = list(values), tuple(tuple(values[i].shape) for i in self.tensors)
+        """`values` with a `ShardedArray` for each tensor."""
+        result, shapes = list(values), tuple([values[i].shape for i in self.tensors])
         by_rank = None
         if self.shapes_vary and not world().agree(_SHAPES, hash(shapes) % (1 << 56))():
-            by_rank = world().allgather(shapes)
-        for k, (i, tensor) in enumerate(self.tensors.items()):
+            by_rank = tuple(world().allgather(shapes))
+        for (i, tensor), layout in zip(
+            self.tensors.items(), self.layouts(shapes, by_rank), strict=True
+        ):
             local = values[i].view(torch.int64) if tensor.type is DataType.UInt64 else values[i]
-            shape = _global_shape(tensor, shapes[k], by_rank and [own[k] for own in by_rank])
-            if (i, shape) not in self._specs:
-                sharding = in_effect(annotated(tensor, shape))
-                self._specs[i, shape] = sharding.mesh, spell(sharding)
-            mesh, spec = self._specs[i, shape]
             try:
-                if mesh is None and shape != shapes[k]:
-                    raise ShapeError(f"it is defined with the shape {shape}, but has {shapes[k]}")
-                result[i] = local if mesh is None else from_local(local, mesh, spec, shape)
-            except (ShapeError, ShardingError) as error:
-                raise type(error)(f"input {i}: {error.message}") from None
+                result[i] = borrowed(local, *layout)
+            except ShardingError as error:
+                raise ShardingError(f"input {i}: {error.message}") from None
         return result
+
+    def _layouts(self, shapes: Shapes, by_rank: Any) -> list[tuple[DeviceMesh | None, Spec, Shape]]:
+        """The mesh, the spec and the global shape of each input tensor."""
+        layouts = []
+        for k, (i, tensor) in enumerate(self.tensors.items()):
+            local = tuple(shapes[k])
+            shape = _global_shape(tensor, local, by_rank and [own[k] for own in by_rank])
+            sharding = in_effect(annotated(tensor, shape))
+            if sharding.mesh is None and shape != local:
+                raise ShapeError(f"input {i} is defined with the shape {shape}, but has {local}")
+            layouts.append((sharding.mesh, spell(sharding), shape))
+        return layouts
 
     def run(self, values: Sequence[Any]) -> list[Result]:
         """The outputs that are returned, after overwriting the inputs that others alias."""
@@ -122,13 +131,14 @@ class Executor:
     def tensors_of(
         self, results: Sequence[Result], values: Sequence[Any], device: Any
     ) -> list[Any]:
+        """The results on `device`, by default that of the inputs."""
+        own = backend_device()
         if device is None:
-            given = (values[i].device for i in self.tensors if values[i].ndim)
-            device = next(given, backend_device())
+            device = next((values[i].device for i in self.tensors if values[i].ndim), own)
         plain = (output.value for output in self.fusion.results if output.overwrites is None)
-        pairs = zip(results, plain, strict=True)
-        device = backend_device() if isinstance(device, int) else device
-        return [_tensor(result.array, val.type).to(device) for result, val in pairs]
+        tensors = [_tensor(r.array, val.type) for r, val in zip(results, plain, strict=True)]
+        stays = isinstance(device, int) or torch.device(device).type == own.type
+        return tensors if stays else [tensor.to(device) for tensor in tensors]
 
     def __call__(self, inputs: Sequence[Any], device: Any = None) -> tuple[list[Any], list[Result]]:
         with self.context(), on_torch_stream():
@@ -139,10 +149,11 @@ class Executor:
 
 def _tensor(array: ShardedArray, dtype: DataType) -> Any:
     """Outside the array's mesh it has a shard's shape, and no meaning."""
-    if array.local is None:
+    local = array.local
+    if local is None:
         shape, own = array.type.sharding.largest_shape(), nvfuser_dtype_to_torch_dtype(dtype)
         return torch.empty(shape, dtype=own, device=backend_device())
-    tensor = local_tensor(array)
+    tensor = as_tensor(local)
     return tensor.view(torch.uint64) if dtype is DataType.UInt64 else tensor
 
 

@@ -46,7 +46,8 @@ def _offer(rule: Rule, axes: Dims, sharding: Sharding) -> Assignment:
 
 
 class Inference:
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, default: DeviceMesh | None) -> None:
+        """`default` is the mesh of what no annotation reaches."""
         self.fusion = fusion
         self.shardings = {t: Sharding.replicated(None, t.shape) for t in fusion.inputs}
         self.choices: dict[Node, tuple[DeviceMesh | None, Assignment]] = {}
@@ -63,6 +64,11 @@ class Inference:
                 node.inputs[: 1 if isinstance(node.op, Annotation) else None]
             ):
                 wanted.setdefault(tensor, []).insert(0, self._need(node, i))
+        for node in fusion.nodes:
+            if self.choices[node][0] is None:
+                meshes = (self.shardings[tensor].mesh for tensor in node.inputs)
+                self.choices[node] = next(filter(None, meshes), default), {}
+                self._gain(node, ())
 
     def _forward(self, node: Node) -> None:
         op, rule, count = node.op, node.rule, len(node.inputs)

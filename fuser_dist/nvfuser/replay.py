@@ -54,11 +54,11 @@ def placed_outputs(
     trace, values = current_trace(), replay(fusion, given)
     tensors = {val: view.tensor for val, view in values.items() if isinstance(val, TensorView)}
     inputs = {tensor for node in trace.nodes for tensor in node.inputs if tensor.node is None}
-    inference = Inference(trace.finish(inputs, tensors.values()))
+    inference = Inference(trace.finish(inputs, tensors.values()), fusion.default_mesh)
     new = inference.emit()
     for val, tensor in tensors.items():
         chunks = streamed(sized_schedule(val, tensor.shape)) if is_streamed(val) else None
-        if chunks and new[tensor] not in trace.domains:
+        if chunks and chunks.chunks > 1 and new[tensor] not in trace.domains:
             view = core.TensorView(new[tensor]).split(chunks.axis, chunks.chunks, inner=False)
             view.axis(chunks.axis).parallelize(ParallelType.Stream)
 
@@ -73,7 +73,7 @@ def placed_outputs(
                     f"an input of shape {target.shape}",
                     val.line,
                 )
-            sharding = target._replace(mesh=target.mesh or sharding.mesh)
+            sharding = target
         trace.site = trace.site._replace(line=val.line)
         view = core.apply(Marker(), core.TensorView(pinned(new[tensors[val]], sharding)))
         order = val.memory_order()

@@ -15,7 +15,7 @@ from fuser_dist.nvfuser.executor import Executor, Result
 from fuser_dist.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from fuser_dist.nvfuser.replay import replay
 from fuser_dist.runtime.foreign import on_host
-from fuser_dist.torch import on_torch_stream
+from fuser_dist.torch.tensors import on_torch_stream
 
 # Relative to each element, plus as much of the reference's root mean square. Coarsest first.
 _TOLERANCES = {
@@ -60,16 +60,12 @@ def _host(tensor: Any) -> np.ndarray:
 def _unsharded(executor: Executor, values: Sequence[Any]) -> list[np.ndarray]:
     """The returned outputs, evaluated op by op on the gathered inputs."""
 
-    def whole(x: Any) -> Any:
-        if isinstance(x, ShardedArray):
-            return x.gather()
-        return np.array(on_host(x)) if isinstance(x, torch.Tensor) else x
-
     def function(*given: Any) -> list[Any]:
         traced = replay(executor.fusion, dict(zip(executor.inputs, given, strict=True)))
         return [traced[val] for val, overwritten in executor.fusion.results if overwritten is None]
 
-    return evaluate(function, *map(whole, executor.arrays(values)))
+    wholes = [x.gather() if isinstance(x, ShardedArray) else x for x in executor.arrays(values)]
+    return evaluate(function, *wholes)
 
 
 def _compare(i: int, got: np.ndarray, wanted: np.ndarray, tolerance: float) -> None:

@@ -42,6 +42,10 @@ class Fusion:
     def vals(self) -> list[Any]:
         return [value for value in self.values if value is not self.seed]
 
+    @property
+    def default_mesh(self) -> DeviceMesh | None:
+        return max(self.meshes, key=lambda mesh: mesh.size, default=None)
+
     def add_input(self, value: "Val") -> None:
         stored_as(value.type)
         self.arguments.append(value)

@@ -44,7 +44,7 @@ def test_inner_shards_are_dealt_out_and_executed(d):
     shard = multidevice.shard_tensor(whole, x)
     assert torch.equal(shard, whole.view(2, 3, d, 2)[:, :, fuser.world().rank].flatten(1))
     sums, negated = fd.execute([shard])
-    assert_close(sums, whole.cumsum(1))
+    assert_close(sums, multidevice.shard_tensor(whole.cumsum(1), x))
     assert_close(negated, -shard)
 
 

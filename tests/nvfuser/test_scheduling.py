@@ -291,3 +291,47 @@ def test_a_stream_axis_pipelines_a_product_with_its_collective(d, ring):
     assert collectives == ["allgather" if ring else "allreduce"] * (d > 1)
     (compiled,) = current_session().compiled[fd.fusion.executor.jitted].values()
     assert [c.chunks for c in compiled.plan.collectives] == [d if ring else 3] * (d > 1)
+
+
+@on_ranks()
+def test_results_keep_the_cuts_of_axes_that_an_op_needs_whole(d):
+    with FusionDefinition() as fd:
+        x, ids = fd.define_tensor([-1, -1]), fd.define_tensor([-1], dtype=DataType.Int)
+        q = fd.ops.broadcast(x, [True, True, False, False])
+        attended = fd.ops.sdpfa_fwd(q, q, q, is_causal=fd.define_scalar(True))[0]
+        results = [fd.ops.cumsum(x, 0), fd.ops.argsort(x, 0), attended]
+        for tv in [*results, fd.ops.index_select(x, ids, 0), fd.ops.embedding_fwd(ids, x)]:
+            fd.add_output(tv)
+        for tv in (x, ids):
+            annotate(tv, line(d), 0)
+    x = randn(8, 4)
+    ids = x[:, 0].argsort()
+    outputs = fd.execute([line(d).shard_tensor(t, 0) for t in (x, ids)])
+    assert sharded_axes(fd) == [0, 0, 2, 0, 0]
+    q = x.double()[None, None]
+    attended = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+    wholes = [x.cumsum(0), x.argsort(0), attended, x[ids], x[ids]]
+    for got, whole, axis in zip(outputs, wholes, sharded_axes(fd), strict=True):
+        assert_close(got, part(whole, line(d), axis))
+
+
+@on_ranks()
+def test_a_leading_device_axis_through_a_grouped_linear_and_a_sum(d):
+    with FusionDefinition() as fd:
+        x, up, bias = (fd.define_tensor(shape, True) for shape in ([2, 3, 4], [d, 5, 4], [d, 5]))
+        down = fd.define_tensor([d, 5, 4], True)
+        hidden = fd.ops.linear(x, up, bias)
+        partial = fd.ops.matmul(fd.ops.reshape(hidden, [d, 6, 5]), down)
+        for tv in (hidden, partial, fd.ops.sum(partial, [0])):
+            fd.add_output(tv)
+        for tv in (up, bias, down):
+            tv.set_device_mesh(line(d))
+            tv.axis(0).parallelize(X)
+    x, *weights = randn(2, 3, 4), randn(d, 5, 4), randn(d, 5), randn(d, 5, 4, seed=1)
+    outputs, collectives = profiled(fd, [x, *(line(d).shard_tensor(w, 0) for w in weights)])
+    assert (sharded_axes(fd), collectives) == ([0, 0, -1], ["allreduce"] * (d > 1))
+    up, bias, down = (w.double() for w in weights)
+    partial = (x.double().view(6, 4) @ up.mT + bias[:, None]) @ down
+    assert outputs[0].shape == (1, 2, 3, 5)
+    assert_close(outputs[1], line(d).shard_tensor(partial, 0))
+    assert_close(outputs[2], partial.sum(0))

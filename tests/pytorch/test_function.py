@@ -19,8 +19,9 @@ def leaf(*shape, seed=0, dtype=torch.float64):
 @on_ranks()
 def test_trees_statics_and_results_without_a_gradient(d):
     @function
-    @fuser.jit(static_argnames="axis")
-    def layer(x, parameters, axis, *, shift):
+    @fuser.jit(static_argnames=("axis", "order"))
+    def layer(x, parameters, axis, *, shift, order=None):
+        x = ops.permute_dims(x, order or (0, 1))
         y = ops.reshard(x, ("x", None), line(d)) @ parameters["w"] + parameters["frozen"] + shift
         return {
             "y": ops.softmax(y, axis),
@@ -30,7 +31,7 @@ def test_trees_statics_and_results_without_a_gradient(d):
         }
 
     x, w, frozen = leaf(5, 3), leaf(3, 4), randn(4, dtype=torch.float64)
-    result = layer(x, {"w": w, "frozen": frozen}, 0, shift=0.5)
+    result = layer(x.T, {"w": w, "frozen": frozen}, 0, shift=0.5, order=(1, 0))
     wanted, g = (x @ w + frozen + 0.5).softmax(0), randn(5, 4, dtype=torch.float64)
     assert_close(result["y"], wanted)
     assert torch.equal(result["best"], wanted.argmax(0)) and result["name"] == "layer"

@@ -7,7 +7,7 @@ from typing import Any
 from fuser_dist import ops
 from fuser_dist.errors import ShapeError
 from fuser_dist.ir import dtypes
-from fuser_dist.nvfuser.axes import sized
+from fuser_dist.nvfuser.axes import sized, unexpanded
 from fuser_dist.nvfuser.enums import DataType, is_floating, stored_as
 from fuser_dist.nvfuser.inference import lying_as
 from fuser_dist.nvfuser.tensor_view import TensorView, as_tensor, record
@@ -115,8 +115,7 @@ def _like(draw: Callable[..., Any], arg: TensorView, what: str) -> TensorView:
     def compute(x: Any, key: Sequence[Any]) -> Any:
         return lying_as(draw(x.shape, key_of(*key), x.dtype), x)
 
-    axes = [sized(axis.size) if axis.is_broadcast else axis for axis in arg.axes]
-    return record(compute, [arg, own_seed([arg])], arg.type, axes)
+    return record(compute, [arg, own_seed([arg])], arg.type, unexpanded(arg.axes))
 
 
 def rand_like(arg: TensorView, /) -> TensorView:

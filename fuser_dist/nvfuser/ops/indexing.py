@@ -1,12 +1,12 @@
 """Ops that read or write at positions known only at run time."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from fuser_dist import ops
 from fuser_dist.errors import ShapeError
-from fuser_dist.nvfuser.axes import ONE, Axis, joint_axes, sized
+from fuser_dist.nvfuser.axes import ONE, joint_axes, unexpanded
+from fuser_dist.nvfuser.inference import lying_as
 from fuser_dist.nvfuser.tensor_view import TensorView, as_tensor, record
 from fuser_dist.nvfuser.values import static
 from fuser_dist.ops.arguments import as_axis, replaced
@@ -14,14 +14,15 @@ from fuser_dist.ops.pointwise import widened
 from fuser_dist.ops.slicing import narrow
 
 
-def _unexpanded(axes: Sequence[Axis]) -> list[Axis]:
-    return [sized(axis.size) if axis.is_broadcast else axis for axis in axes]
-
-
 def _checked_axis(arg: TensorView, index: TensorView, dim: int, what: str) -> int:
     if as_tensor(arg, what).ndim != as_tensor(index, what).ndim:
         raise ShapeError(f"{what}: {arg} and the index {index} must have the same ndim")
     return as_axis(dim, arg.ndim, what)
+
+
+def _picked(result: Any, index: Any) -> Any:
+    """The axis that is looked up is not the result's, so the index may use its mesh axis."""
+    return lying_as(result, result, index)
 
 
 def gather(arg: TensorView, index: TensorView, dim: int) -> TensorView:
@@ -32,19 +33,19 @@ def gather(arg: TensorView, index: TensorView, dim: int) -> TensorView:
             if i != axis and extent > x.shape[i]:
                 raise ShapeError(f"gather: an index of shape {picks.shape} exceeds {x.shape}")
             x = x if i == axis else narrow(x, i, 0, extent)
-        return ops.take_along_axis(x, picks, axis)
+        return _picked(ops.take_along_axis(x, picks, axis), picks)
 
-    return record(compute, [arg, index], arg.type, _unexpanded(index.axes), copies_mesh=False)
+    return record(compute, [arg, index], arg.type, unexpanded(index.axes), copies_mesh=False)
 
 
 def take_along_axis(arg: TensorView, index: TensorView, dim: int) -> TensorView:
     axis = _checked_axis(arg, index, dim, "take_along_axis")
     axes = joint_axes([replaced(arg.axes, axis, ONE), index.axes], "take_along_axis")
     return record(
-        lambda x, picks: ops.take_along_axis(x, picks, axis),
+        lambda x, picks: _picked(ops.take_along_axis(x, picks, axis), picks),
         [arg, index],
         arg.type,
-        _unexpanded(axes),
+        unexpanded(axes),
         copies_mesh=False,
     )
 
@@ -53,8 +54,13 @@ def index_select(arg: TensorView, index: TensorView, dim: int) -> TensorView:
     axis = as_axis(dim, as_tensor(arg, "index_select").ndim, "index_select")
     if as_tensor(index, "index_select").ndim > 1:
         raise ShapeError(f"index_select: the index {index} must have one axis")
+
+    def compute(x: Any, picks: Any) -> Any:
+        result = ops.take(x, ops.reshape(picks, picks.size), axis)
+        return _picked(result, ops.reshape(picks, replaced([1] * x.ndim, axis, picks.size)))
+
     return record(
-        lambda x, picks: ops.take(x, ops.reshape(picks, picks.size), axis),
+        compute,
         [arg, index],
         arg.type,
         replaced(arg.axes, axis, index.axes[0] if index.ndim else ONE),
@@ -68,13 +74,14 @@ def scatter(arg: TensorView, index: TensorView, src: Any, dim: int) -> TensorVie
         lambda *views: ops.scatter(views[0], views[1], views[2], axis),
         [arg, index, src],
         arg.type,
-        _unexpanded(arg.axes),
+        unexpanded(arg.axes),
         copies_mesh=False,
     )
 
 
 def _embedding(ids: Any, table: Any, max_norm: float | None, order: float | None) -> Any:
     rows = ops.embedding(ids, table)
+    rows = lying_as(rows, ids[..., None], rows)
     if max_norm is None:
         return rows
     sizes, order = ops.abs(widened(rows)), 2 if order is None else order

@@ -110,6 +110,11 @@ def _attend(qkv: Sequence[Any], bias: Any, mask: Any, options: Sequence[Any], ke
     result, log_total = attention_forward(
         qkv[0], qkv[1], qkv[2], bool(causal), scale, added, p, seed
     )
+    query = qkv[0]  # a causal op works on whole sequences, but its results lie as the query does
+    result, log_total = (
+        lying_as(result, result, query[..., :1]),
+        lying_as(log_total, log_total, query[..., 0]),
+    )
     return result, log_total, ops.full(2, seed, dtypes.INT64), ops.zeros((), dtypes.INT64)
 
 
@@ -139,7 +144,8 @@ def _attend_backward(tensors: Sequence[Any], options: Sequence[Any], key: Sequen
     g, q, k, v, result, log_total = tensors
     causal, scale, p = options
     seed = key_of(*key) if p else None
-    return attention_backward(g, q, k, v, result, log_total, bool(causal), scale, p, seed)
+    grads = attention_backward(g, q, k, v, result, log_total, bool(causal), scale, p, seed)
+    return [lying_as(grad, grad, x) for grad, x in zip(grads, (q, k, v), strict=True)]
 
 
 def sdpfa_bwd(

@@ -8,8 +8,9 @@ from typing import Any
 from fuser_dist import ops
 from fuser_dist.errors import ShapeError
 from fuser_dist.ir import dtypes
-from fuser_dist.nvfuser.axes import ONE, Axis, sized
+from fuser_dist.nvfuser.axes import ONE, Axis, sized, unexpanded
 from fuser_dist.nvfuser.enums import DataType, is_floating, stored_as
+from fuser_dist.nvfuser.inference import lying_as
 from fuser_dist.nvfuser.ops.pointwise import cast, check_signed
 from fuser_dist.nvfuser.tensor_view import Reduction, TensorView, as_tensor, record, record_several
 from fuser_dist.nvfuser.values import static
@@ -132,12 +133,6 @@ def welford(arg: TensorView, dims: Any) -> tuple[TensorView, TensorView, TensorV
     )
 
 
-def _unexpanded(arg: TensorView, axis: int) -> Sequence[Axis]:
-    """The axes of a result whose elements differ along `axis`."""
-    own = arg.axes[axis]
-    return replaced(arg.axes, axis, sized(own.size) if own.is_broadcast else own)
-
-
 def _scan(combine: str, join: Callable[..., Any]) -> Callable[..., TensorView]:
     name = "cum" + combine
 
@@ -150,10 +145,10 @@ def _scan(combine: str, join: Callable[..., Any]) -> Callable[..., TensorView]:
             x = ops.astype(
                 x, dtypes.INT64 if x.dtype == dtypes.BOOL else dtypes.compute_dtype(x.dtype)
             )
-            result = apply(Scan(axis, combine), x) if x.ndim else x
+            result = lying_as(apply(Scan(axis, combine), x), x) if x.ndim else x
             return result if start is None else join(convert(start, x.dtype), result)
 
-        return record(compute, [arg, init], arg.type, _unexpanded(arg, axis) if arg.ndim else [])
+        return record(compute, [arg, init], arg.type, unexpanded(arg.axes))
 
     op.__name__ = name
     return op
@@ -170,7 +165,10 @@ def argsort(
     axis = as_axis(dim, as_tensor(arg, "argsort").ndim, "argsort")
     check_signed(arg.type, "argsort")
     return record(
-        lambda x: ops.argsort(x, axis, descending), [arg], DataType.Int, _unexpanded(arg, axis)
+        lambda x: lying_as(ops.argsort(x, axis, descending), x),
+        [arg],
+        DataType.Int,
+        unexpanded(arg.axes),
     )
 
 

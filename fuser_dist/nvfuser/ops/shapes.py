@@ -8,7 +8,7 @@ from typing import Any
 
 from fuser_dist import ops
 from fuser_dist.errors import ShapeError
-from fuser_dist.nvfuser.axes import ONE, Axis, first_of, joint_axes, sized
+from fuser_dist.nvfuser.axes import ONE, Axis, first_of, joint_axes, sized, unexpanded
 from fuser_dist.nvfuser.enums import stored_as
 from fuser_dist.nvfuser.ops.pointwise import promoted_type, set
 from fuser_dist.nvfuser.tensor_view import TensorView, as_tensor, record
@@ -149,13 +149,12 @@ def cat(tensors: Sequence[TensorView], dim: int = 0, manual_padding: bool = Fals
     axis, dtype = as_axis(dim, parts[0].ndim, "cat"), promoted_type(parts, "cat")
     lengths = [part.axes[axis].size for part in (parts[:1] if manual_padding else parts)]
     others = joint_axes([replaced(part.axes, axis, ONE) for part in parts], "cat")
-    others = [sized(own.size) if own.is_broadcast else own for own in others]
     length = sized(None if None in lengths else sum(filter(None, lengths)))
 
     def compute(views: Sequence[Any]) -> Any:
         return functools.reduce(ops.add, views) if manual_padding else ops.concat(views, axis)
 
-    return record(compute, [parts], dtype, replaced(others, axis, length))
+    return record(compute, [parts], dtype, replaced(unexpanded(others), axis, length))
 
 
 def pad(arg: TensorView, pad_widths: Any, value: Any = None) -> TensorView:
@@ -187,8 +186,5 @@ def pad(arg: TensorView, pad_widths: Any, value: Any = None) -> TensorView:
 
 
 def triu(arg: TensorView, diagonal: Any = 0) -> TensorView:
-    axes = [
-        sized(own.size) if own.is_broadcast else own for own in as_tensor(arg, "triu").axes[-2:]
-    ]
-    operands = [arg, static(diagonal, "triu: diagonal")]
-    return record(ops.triu, operands, arg.type, arg.axes[:-2] + axes)
+    operands = [as_tensor(arg, "triu"), static(diagonal, "triu: diagonal")]
+    return record(ops.triu, operands, arg.type, unexpanded(arg.axes))

@@ -1,0 +1,82 @@
+"""Plain tensors as arrays and back, on the same memory and stream."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from fuser_dist.frontend.array import ShardedArray, Storage
+from fuser_dist.frontend.array_type import ArrayType
+from fuser_dist.frontend.session import current_session
+from fuser_dist.frontend.sharing import from_local, replicated
+from fuser_dist.ir.dtypes import BFLOAT16
+from fuser_dist.ir.factors import Shape
+from fuser_dist.mesh.device_mesh import DeviceMesh
+from fuser_dist.mesh.spec import Spec
+from fuser_dist.runtime.backend import VECTOR_BYTES
+
+_MOST_TYPES = 4096
+_types: dict[Any, ArrayType] = {}
+
+
+def backend_device() -> Any:
+    if current_session().backend.target.backend == "cpu":
+        return torch.device("cpu")
+    import cupy
+
+    return torch.device("cuda", cupy.cuda.get_device_id())
+
+
+def on_torch_stream() -> contextlib.AbstractContextManager[Any]:
+    """Within the block, work goes on PyTorch's current stream."""
+    device = backend_device()
+    if device.type == "cpu":
+        return contextlib.nullcontext()
+    import cupy
+
+    stream = torch.cuda.current_stream(device)
+    if stream.cuda_stream == cupy.cuda.get_current_stream().ptr:
+        return contextlib.nullcontext()
+    ours: contextlib.AbstractContextManager[Any] = cupy.cuda.Stream.from_external(stream)
+    return ours
+
+
+def borrowed(
+    tensor: Any, mesh: DeviceMesh | None = None, spec: Spec = (), shape: Shape = ()
+) -> ShardedArray:
+    """As `from_local`, or without a mesh a replicated array. Call it on PyTorch's stream.
+
+    Once a kind of tensor has proved to need no copy, the next of that kind takes only its address.
+    """
+    session, address = current_session(), tensor.data_ptr()
+    past = address % VECTOR_BYTES
+    place = session.world.rank, session.world.size, session.backend.target.backend, tensor.device
+    kind = tensor.shape, tensor.stride(), tensor.dtype, past
+    key = place, kind, mesh, mesh and mesh.names, spec, shape
+    known = _types.get(key)
+    if known is not None:
+        return ShardedArray(known, Storage(session, tensor.detach(), address - past))
+    if mesh is None:
+        array = replicated(session, session.backend.adopt(tensor))
+    else:
+        array = from_local(tensor, mesh, spec, shape)
+    if array.storage.base == address - past:
+        if len(_types) >= _MOST_TYPES:
+            _types.clear()
+        _types[key] = array.type
+    return array
+
+
+def local_tensor(array: ShardedArray) -> Any:
+    """This rank's part, on the same memory. Outside the mesh it is empty."""
+    local = array.local
+    return as_tensor(np.empty(0, array.dtype) if local is None else local)
+
+
+def as_tensor(data: Any) -> Any:
+    if not isinstance(data, np.ndarray):
+        return torch.from_dlpack(data)
+    if data.dtype == BFLOAT16:  # NumPy's DLPack lacks it
+        return torch.from_numpy(data.view(np.int16)).view(torch.bfloat16).detach()
+    return torch.from_numpy(data)
