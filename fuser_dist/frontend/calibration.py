@@ -14,7 +14,7 @@ from fuser_dist.frontend.jit import jit
 from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.timing import benchmark
 from fuser_dist.ir.dtypes import BFLOAT16, FLOAT32, DType
-from fuser_dist.lowering.cost import bus_share
+from fuser_dist.lowering.cost import LIBRARY_START, bus_share
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import SpecLike
 
@@ -54,7 +54,7 @@ def calibrate() -> Rates:
         * heads[2]
         / _each(attentions, _noise(heads, BFLOAT16, mesh), 3),
         memory_bytes=2 * 4 * math.prod(large.shape) / _seconds(sums, large, 1),
-        kernel_seconds=_each(products, _noise((16, 16), BFLOAT16, mesh), _CHAIN),
+        kernel_seconds=_each(products, _noise((16, 16), BFLOAT16, mesh), _CHAIN) / LIBRARY_START,
     )
     if mesh.size > 1:
         rates = replace(rates, node_ranks=mesh.extent("x"))

@@ -13,6 +13,9 @@ from fuser_dist.ops.attending import Attention, AttentionBackward
 from fuser_dist.ops.contraction import Contract
 
 _FLOPS_OF_A_DRAW = 300  # what attention's dropout costs for each score
+# One block of attention walks all keys, so a few heads are no quicker than a full device.
+_QUERIES_OF_A_BLOCK, _BLOCKS_AT_ONCE = 64, 128
+LIBRARY_START = 1.5  # times that of a generated kernel
 
 
 def kernel_seconds(nbytes: int, rates: Rates, arithmetic: float = 0.0) -> float:
@@ -21,7 +24,8 @@ def kernel_seconds(nbytes: int, rates: Rates, arithmetic: float = 0.0) -> float:
     The longer of the two hides the other, but not fully where they are close.
     """
     memory = nbytes / rates.memory_bytes
-    return rates.kernel_seconds + math.sqrt(math.hypot(arithmetic**2, memory**2))
+    start = rates.kernel_seconds * (LIBRARY_START if arithmetic else 1)
+    return start + math.sqrt(math.hypot(arithmetic**2, memory**2))
 
 
 def arithmetic_seconds(node: Node, shapes: Sequence[Shape], rates: Rates) -> float:
@@ -30,6 +34,7 @@ def arithmetic_seconds(node: Node, shapes: Sequence[Shape], rates: Rates) -> flo
     if isinstance(op, Attention):
         q, k, v = shapes[:3]
         scores = math.prod(q[:3]) * k[2] / (2 if op.causal else 1)
+        scores = max(scores, min(q[2], _QUERIES_OF_A_BLOCK) * k[2] * _BLOCKS_AT_ONCE)
         flops = (5 if isinstance(op, AttentionBackward) else 2) * (q[3] + v[3])
         flops += _FLOPS_OF_A_DRAW * bool(op.dropout_p)
         return scores * flops / (rates.attention_flops if half else rates.float_flops)

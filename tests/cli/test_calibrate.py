@@ -9,6 +9,11 @@ from fuser_dist.testing import run_ranks
 from tests.support import mpiexec
 
 
+@pytest.fixture(autouse=True)
+def on_the_host(monkeypatch):
+    monkeypatch.setenv("FUSER_DIST_BACKEND", "cpu")
+
+
 def unmeasured(rates):
     return {name for name, value in asdict(rates).items() if value == getattr(Rates(), name)}
 

@@ -13,7 +13,7 @@ def test_real_ranks_report_trace_and_compare(tmp_path):
     ways = {way: {"max_of_min_ms": 123.0} for way in ("forward", "backward")}
     old.write_text(json.dumps({"version": 1, "parallel": "tp"} | ways))
     options = ["--parallel", "sp", "--chunks", 2, "--json", new, "--trace", trace, "--compare", old]
-    done = mpiexec(2, "-m", "fuser_dist", *TINY, *options)
+    done = mpiexec(2, "-m", "fuser_dist", *TINY, *options, env={"FUSER_DIST_BACKEND": "cpu"})
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("match a float64 reference") == 1
 

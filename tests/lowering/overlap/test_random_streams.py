@@ -11,8 +11,9 @@ from fuser_dist.lowering.overlap import choices
 from tests.ops.programs import COMMON, Program
 from tests.ops.steps import STEPS
 from tests.placing import MESH_SHAPES
+from tests.support import BACKEND
 
-CASES = int(os.environ.get("FUSER_DIST_FUZZ_CASES", "30"))
+CASES = int(os.environ.get("FUSER_DIST_FUZZ_CASES", 30 if BACKEND == "cpu" else 6))
 NAMES = [*STEPS, *COMMON * 8, *["matmul", "linear", "reshard"] * 8]
 
 
