@@ -1,5 +1,6 @@
-"""Reads the shardings that a tensor's schedule stands for."""
+"""Reads the shardings and the stream chunks that a tensor's schedule stands for."""
 
+import copy
 from collections.abc import Sequence
 
 from fuser_dist.errors import ShardingError
@@ -8,8 +9,9 @@ from fuser_dist.mesh.cuts import plain_cut
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.parallel_type import ParallelType
 from fuser_dist.mesh.sharding import Sharding
-from fuser_dist.nvfuser.tensor_view import TensorView
+from fuser_dist.nvfuser.tensor_view import TensorView, resize
 from fuser_dist.ops.hand_schedule import sharding_of
+from fuser_dist.ops.streamed import Streamed, streamed
 
 
 def mesh_for(tensor: TensorView) -> DeviceMesh | None:
@@ -25,14 +27,6 @@ def mesh_axes(axis: IterDomain) -> list[str]:
     return [name for piece in axis.pieces() if (name := piece.parallel_type.mesh_axis)]
 
 
-def sized_schedule(tensor: TensorView, shape: Sequence[int]) -> Domains:
-    """The schedule with the extents of this global shape. Reduction axes get none."""
-    sizes = iter(shape)
-    return tensor.sized_domains(
-        [1 if a.is_reduction else next(sizes) for a in tensor.domains.logical]
-    )
-
-
 def annotated(tensor: TensorView, shape: Sequence[int]) -> Sharding:
     """How the schedule lays out a tensor of this global shape.
 
@@ -41,7 +35,10 @@ def annotated(tensor: TensorView, shape: Sequence[int]) -> Sharding:
     mesh = mesh_for(tensor)
     if mesh is None:
         return Sharding.replicated(None, tuple(shape))
-    own = sized_schedule(tensor, shape)
+    sizes = iter(shape)
+    own = tensor.sized_domains(
+        [1 if a.is_reduction else next(sizes) for a in tensor.domains.logical]
+    )
     kept = [axis for axis in own.logical if not axis.is_reduction]
     loop = [axis for axis in own.loop if not axis.is_reduction]
     try:
@@ -67,12 +64,11 @@ def _check_length(axis: IterDomain, mesh: DeviceMesh, is_broadcast: bool) -> Non
 
 
 def _with_single_ranks(domains: Domains, mesh: DeviceMesh) -> Sharding:
-    single: list[list[str]] = []
-    for axis in domains.logical:
-        single.append([name for name in mesh_axes(axis) if mesh.extent(name) == 1])
     sharding = sharding_of(domains, mesh)
-    for i, names in enumerate(single):
-        cuts = [plain_cut(name, 1, sharding.shape[i]) for name in names]
+    for i, axis in enumerate(domains.logical):
+        cuts = [
+            plain_cut(name, 1, axis.extent) for name in mesh_axes(axis) if mesh.extent(name) == 1
+        ]
         sharding = sharding.with_cuts(i, (*sharding.cuts[i], *cuts))
     return sharding
 
@@ -101,5 +97,15 @@ def spread(tensor: TensorView, shape: Sequence[int]) -> Sharding | None:
     return sharding if any(sharding.cuts) else None
 
 
-def is_streamed(tensor: TensorView) -> bool:
-    return any(axis.parallel_type is ParallelType.Stream for axis in tensor.domains.loop)
+def stream_chunks(tensor: TensorView, shape: Sequence[int]) -> Streamed | None:
+    """The chunks that a `stream` axis asks for, on the tensor or on what `rfactor` made of it."""
+    for source in filter(None, (tensor, tensor.first_stage)):
+        logical = source.domains.logical
+        shared = [a for a in logical if not a.is_reduction and a not in tensor.twins.values()]
+        loop = [axis for axis in source.domains.loop if axis.roots()[0] in shared]
+        if any(axis.parallel_type is ParallelType.Stream for axis in loop):
+            own = copy.deepcopy(Domains(shared, loop))
+            for axis, extent in zip(own.logical, shape, strict=True):
+                resize(axis, extent)
+            return streamed(own)
+    return None

@@ -33,7 +33,7 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> l
         ranks = result.array.mesh.ranks.tolist()
         mesh = next((mesh for mesh in meshes if mesh.mesh.tolist() == ranks), None)
         if mesh is None:
-            grid = torch.tensor(ranks)
+            grid = torch.tensor(ranks, device="cpu")
             own = meshes[0].mesh_dim_names if grid.ndim == meshes[0].ndim else None
             meshes.append(mesh := DeviceMesh(meshes[0].device_type, grid, mesh_dim_names=own))
         cut = [Shard(i) for i, axes in enumerate(result.cut_on) if "x" in axes]

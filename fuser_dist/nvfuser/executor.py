@@ -56,13 +56,13 @@ class Executor:
         self.jitted = ProfiledJitted(self.definition, "fixed")
         self.layouts = functools.lru_cache(MOST_SIGNATURES)(self._layouts)
 
-    def definition(self, inputs: Sequence[Any], fixed: Sequence[Any]) -> list[Result]:
+    def definition(self, inputs: Sequence[Any], fixed: Sequence[Any]) -> list[Any]:
         """The traced function. Each input is in one of the two lists, and None in the other."""
         given = {
             val: number if view is None else convert(view, stored_as(val.type))
             for val, view, number in zip(self.inputs, inputs, fixed, strict=True)
         }
-        results: list[Any] = []
+        results = []
         for view, sharding in placed_outputs(self.fusion, given):
             cut_on = tuple("".join(cut.axis for cut in cuts) for cuts in sharding.cuts)
             results.append((view, sharding.mesh, cut_on))
@@ -81,7 +81,7 @@ class Executor:
             )
         if self.is_random:
             # Every rank draws, so that generators that were in step stay so.
-            flat.append(world().allgather(int(torch.randint(1 << 62, ())))[0])
+            flat.append(world().allgather(int(torch.randint(1 << 62, (), device="cpu")))[0])
         device = backend_device()
         return [_checked(val, flat[i], f"input {i}", device) for i, val in enumerate(self.inputs)]
 
@@ -116,7 +116,8 @@ class Executor:
     def run(self, values: Sequence[Any]) -> list[Result]:
         """The outputs that are returned, after overwriting the inputs that others alias."""
         pairs = list(zip(self.inputs, self.arrays(values), strict=True))
-        traced = [None if val.is_static else +x if type(x) is bool else x for val, x in pairs]
+        # To jit a bool is static, so it travels as an integer.
+        traced = [None if val.is_static else int(x) if type(x) is bool else x for val, x in pairs]
         fixed = tuple(x if val.is_static else None for val, x in pairs)
         results = [Result(*result) for result in self.jitted(traced, fixed)]
         returned = []

@@ -6,7 +6,6 @@ reshards wherever the usual propagation could choose otherwise, and the usual pa
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from fuser_dist.ir.factors import Assignment, Dims, Rule
 from fuser_dist.ir.fusion import Fusion, current_builder, emit
@@ -55,14 +54,13 @@ class Inference:
         self.reduced_over: dict[Tensor, set[str]] = {t: set() for t in fusion.inputs}
         for node in fusion.nodes:
             self._forward(node)
-        self.supplied = self.shardings.copy()
-        wanted: dict[Tensor, list[Sharding]] = {}
+        self.supplied = self.shardings.copy()  # before any consumer had a say
+        wanted: dict[Tensor, list[Sharding]] = {}  # by each consumer, the first one first
         for node in reversed(fusion.nodes):
             outputs = zip(node.rule.results, node.outputs, strict=True)
             self._gain(node, [(axes, need) for axes, t in outputs for need in wanted.get(t, ())])
-            for i, tensor in enumerate(
-                node.inputs[: 1 if isinstance(node.op, Annotation) else None]
-            ):
+            read = node.inputs[:1] if isinstance(node.op, Annotation) else node.inputs
+            for i, tensor in enumerate(read):
                 wanted.setdefault(tensor, []).insert(0, self._need(node, i))
         for node in fusion.nodes:
             if self.choices[node][0] is None:
@@ -78,7 +76,7 @@ class Inference:
         if isinstance(op, Contract):
             order = rule.priority or order
         elif isinstance(op, Annotation):
-            order = range(count > 1, count)
+            order = range(1, count) or [0]
             if op.given is not None:
                 self.choices[node] = op.given.mesh, rule.read(rule.results[0], op.given)
         self._gain(node, [(rule.operands[i], have[i]) for i in order])
@@ -114,7 +112,7 @@ class Inference:
             for factor, own in _offer(rule, rule.operands[operand], self.supplied[tensor]).items()
         )
 
-    def emit(self) -> dict[Tensor, Any]:
+    def emit(self) -> dict[Tensor, Tensor]:
         """Emits the program again, with reshards for annotations. Gives each tensor's new name."""
         builder, new = current_builder(), {tensor: tensor for tensor in self.fusion.inputs}
         for node in self.fusion.nodes:

@@ -8,14 +8,13 @@ from fuser_dist.errors import FuserError, ShapeError
 from fuser_dist.frontend import trees
 from fuser_dist.mesh.parallel_type import ParallelType
 from fuser_dist.mesh.sharding import Sharding
-from fuser_dist.nvfuser.annotations import annotated, is_streamed, sized_schedule, spread
+from fuser_dist.nvfuser.annotations import annotated, spread, stream_chunks
 from fuser_dist.nvfuser.enums import stored_as
 from fuser_dist.nvfuser.inference import Annotation, Inference, pinned
 from fuser_dist.nvfuser.tensor_view import TensorView
 from fuser_dist.nvfuser.values import Fusion, Val
 from fuser_dist.ops import tensor_view as core
 from fuser_dist.ops.pointwise import Marker
-from fuser_dist.ops.streamed import streamed
 from fuser_dist.ops.trace import current_trace
 
 
@@ -57,7 +56,7 @@ def placed_outputs(
     inference = Inference(trace.finish(inputs, tensors.values()), fusion.default_mesh)
     new = inference.emit()
     for val, tensor in tensors.items():
-        chunks = streamed(sized_schedule(val, tensor.shape)) if is_streamed(val) else None
+        chunks = stream_chunks(val, tensor.shape)
         if chunks and chunks.chunks > 1 and new[tensor] not in trace.domains:
             view = core.TensorView(new[tensor]).split(chunks.axis, chunks.chunks, inner=False)
             view.axis(chunks.axis).parallelize(ParallelType.Stream)

@@ -52,7 +52,7 @@ def rfactor(tensor: TensorView, positions: Sequence[int]) -> TensorView:
     axes = [Axis(extents[a].constant) if a.is_reduction else next(ordinary) for a in kept]
     sizes = list(extents.values())
     producer = TensorView(tensor.fusion, tensor.type, axes, partial_results, [operands, sizes])
-    producer.mesh = tensor.mesh
+    producer.mesh, tensor.first_stage = tensor.mesh, producer
     producer.domains = domains.Domains(*copy.deepcopy((logical, own.loop)))
     for i, (axis, twin) in enumerate(zip(logical, producer.domains.logical, strict=True)):
         if axis.is_reduction:

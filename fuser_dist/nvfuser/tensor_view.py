@@ -81,9 +81,10 @@ class TensorView(Val):
         reduced = reduction.axes if reduction else {}
         count = len(self.axes) + len(reduced)
         self.domains = domains.Domains.of(domains.IterDomain(1, i in reduced) for i in range(count))
-        # After `rfactor`: the axes of the new producer that stand for this tensor's reduction axes.
+        # After `rfactor`: the new producer, and its axes for this tensor's reduction axes.
+        self.first_stage: TensorView | None = None
         self.twins: dict[domains.IterDomain, domains.IterDomain] = {}
-        self.reduced_extents: dict[int, Val] = {}
+        self.reduced_extents: dict[int, Val] = {}  # of a first stage, by logical position
 
     def is_tensor(self) -> bool:
         return True

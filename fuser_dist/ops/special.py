@@ -1,16 +1,23 @@
 """Special functions and C's integer arithmetic, which the array API standard leaves out."""
 
 import math
+from typing import NoReturn
 
 import numpy as np
 from scipy import special
 
+from fuser_dist.errors import TraceError
 from fuser_dist.ir.dtypes import FLOATS
 from fuser_dist.ops.elementwise import abs, copysign, exp, floor_divide, remainder, trunc, where
 from fuser_dist.ops.pointwise import Function, promoted
 from fuser_dist.ops.tensor_view import Operand, TensorView
 
 _SLOPE = 2 / math.sqrt(math.pi)  # of erf at zero
+
+
+def _no_gradient(*_: TensorView) -> NoReturn:
+    raise TraceError("lgamma has no gradient")
+
 
 exp2 = Function("exp2", np.exp2, "exp2({0})", lambda g, y, x: g * y * math.log(2), cost=12)
 erfc = Function(
@@ -22,7 +29,7 @@ erfinv = Function(
 erfcinv = Function(
     "erfcinv", special.erfcinv, "erfcinv({0})", lambda g, y, x: g * exp(y * y) / -_SLOPE, cost=30
 )
-lgamma = Function("lgamma", special.gammaln, "lgamma({0})", cost=60)  # it has no gradient
+lgamma = Function("lgamma", special.gammaln, "lgamma({0})", _no_gradient, cost=60)
 gcd = Function(
     "gcd",
     np.gcd,

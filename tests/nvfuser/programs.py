@@ -12,6 +12,7 @@ from fuser_dist.runtime.foreign import on_host
 from tests import support
 
 DEVICE = "cuda" if support.BACKEND == "cuda" and torch.cuda.is_available() else "cpu"
+COUNTS = (1, 2, 4) if DEVICE == "cpu" else (2,)  # on a GPU each count compiles its own kernels
 X, Y = ParallelType.mesh_x, ParallelType.mesh_y
 
 
@@ -19,7 +20,7 @@ def on_ranks(*counts):
     """Runs a test on thread ranks, for each count. Its parameter `d` is the count."""
 
     def decorate(test):
-        @pytest.mark.parametrize("d", counts or (1, 2, 4))
+        @pytest.mark.parametrize("d", counts or COUNTS)
         @functools.wraps(test)
         def run(**arguments):
             fuser.testing.run_ranks(arguments["d"], lambda: test(**arguments))

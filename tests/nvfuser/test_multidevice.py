@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fuser_dist as fuser
-from fuser_dist.nvfuser import FusionDefinition, multidevice
+from fuser_dist.nvfuser import FusionDefinition, ParallelType, multidevice
 from tests.nvfuser.programs import DEVICE, X, Y, assert_close, line, on_ranks, randn, sharded_axes
 
 
@@ -72,3 +72,16 @@ def test_mesh_x_is_the_last_dimension(d):
     assert torch.equal(outputs[0], multidevice.shard_tensor(whole, nested))
     assert_close(outputs[1], whole.sum(1).chunk(rows)[row])
     assert (sharded_axes(fd, X), sharded_axes(fd, Y)) == ([0, -1], [0, 0])
+
+
+@on_ranks()
+def test_mesh_z_is_the_third_last_dimension(d):
+    mesh = multidevice.DeviceMesh(torch.arange(d).view(d, 1, 1))
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([3, -1])
+        fd.add_output(fd.ops.permute(x, [1, 0]))
+        x.set_device_mesh(mesh)
+        x.outer_split(1, d).axis(1).parallelize(ParallelType.mesh_z)
+    (turned,) = fd.execute([multidevice.shard_tensor(randn(3, 8), x)])
+    assert torch.equal(turned, randn(3, 8).T.chunk(d)[fuser.world().rank])
+    assert (sharded_axes(fd, ParallelType.mesh_z), sharded_axes(fd, X)) == ([0], [-1])

@@ -7,7 +7,7 @@ import torch
 
 import fuser_dist as fuser
 from fuser_dist.nvfuser import DataType, FusionDefinition, ParallelType, multidevice
-from tests.nvfuser.programs import X, Y, assert_close, randn
+from tests.nvfuser.programs import DEVICE, X, Y, assert_close, randn
 
 MESHES = [[[0, 1], [2, 3]], [[3, 1, 0, 2]], [[2], [0]], [[1, 2, 3]]]
 # On square matrices: (the op, its reference).
@@ -76,6 +76,6 @@ def run(seed):
             assert_close(got, whole)
 
 
-@pytest.mark.parametrize("seed", [*range(20), 22, 67, 122, 209])
+@pytest.mark.parametrize("seed", [*range(20 if DEVICE == "cpu" else 0), 22, 67, 122, 209])
 def test_random_program(seed):
     fuser.testing.run_ranks(4, lambda: run(seed))

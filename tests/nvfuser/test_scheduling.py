@@ -22,6 +22,12 @@ def reductions(axes):
     return "".join("r" if axis.is_reduction() else "i" for axis in axes)
 
 
+def chunks(fd):
+    """Of each collective of the one plan that has run."""
+    (compiled,) = current_session().compiled[fd.fusion.executor.jitted].values()
+    return [collective.chunks for collective in compiled.plan.collectives]
+
+
 def test_logical_domains_have_the_reduced_axes():
     with FusionDefinition() as fd:
         x, matrix, stack = (
@@ -127,6 +133,7 @@ def test_rfactor_of_a_linear_is_a_reduce_scatter(d, read_partials):
         for tv, axis in ((x, -2), (w, -2), (partial, -2), (y, -1)):
             tv.axis(axis).parallelize(X)
         y.outer_split(0, d).axis(0).parallelize(X)
+        partial.outer_split(0, 2).axis(0).parallelize(ParallelType.stream)
         if read_partials:
             fd.add_output(partial)
     assert (reductions(partial.get_logical_domain()), partial.ndim) == ("iiir", 3)
@@ -138,7 +145,7 @@ def test_rfactor_of_a_linear_is_a_reduce_scatter(d, read_partials):
     if read_partials:
         assert_close(outputs[1], (shards[0].double() @ shards[1].double().T)[..., None])
     else:
-        assert collectives == ["reduce_scatter"] * (d > 1)
+        assert (collectives, chunks(fd)) == (["reduce_scatter"] * (d > 1), [2] * (d > 1))
 
 
 def test_rfactor_reduces_only_the_listed_positions():
@@ -289,8 +296,7 @@ def test_a_stream_axis_pipelines_a_product_with_its_collective(d, ring):
     (y,), collectives = profiled(fd, [line(d).shard_tensor(t, 0 if ring else 1) for t in (x, w)])
     assert_close(y, part(x.double() @ w.double().T, line(d), 1 if ring else None))
     assert collectives == ["allgather" if ring else "allreduce"] * (d > 1)
-    (compiled,) = current_session().compiled[fd.fusion.executor.jitted].values()
-    assert [c.chunks for c in compiled.plan.collectives] == [d if ring else 3] * (d > 1)
+    assert chunks(fd) == [d if ring else 3] * (d > 1)
 
 
 @on_ranks()

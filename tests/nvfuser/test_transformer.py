@@ -184,7 +184,7 @@ def dropout_masks():
     return masks
 
 
-@on_ranks()
+@on_ranks(1, 2, 4)
 @pytest.mark.parametrize(
     ("sequence_axis", "dtype", "torch_dtype"),
     [(None, DataType.BFloat16, torch.bfloat16), (1, DataType.Float, torch.float32)],
