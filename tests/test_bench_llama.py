@@ -6,7 +6,8 @@ from tests.support import ROOT, mpiexec
 def test_our_side_of_both_steps_runs(tmp_path):
     sizes = "--size", "tiny", "--train-length", 8, "--cache-length", 8, "--runs", 1
     options = "--side", "ours", "--profile", "--json", tmp_path / "report.json"
-    done = mpiexec(1, ROOT / "scripts" / "bench_llama.py", *sizes, *options)
+    script = ROOT / "scripts" / "bench_llama.py"
+    done = mpiexec(1, script, *sizes, *options, env={"FUSER_DIST_BACKEND": "cpu"})
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["version"] == 1 and "matmul gemm" in done.stdout

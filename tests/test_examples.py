@@ -29,8 +29,8 @@ PAGES = [
 ]
 
 
-def succeeds(ranks, *arguments):
-    done = mpiexec(ranks, *arguments, timeout=600)
+def succeeds(ranks, *arguments, env=None):
+    done = mpiexec(ranks, *arguments, env=env, timeout=600)
     assert done.returncode == 0, done.stderr
     return done
 
@@ -72,7 +72,9 @@ def test_finetune_follows_pytorch_and_resumes_on_another_mesh(tmp_path):
     def losses(ranks, *options):
         places = "--model", tmp_path / "model", "--text", tmp_path / "text.txt"
         common = "--output", tmp_path / "tuned", "--length", 16, "--rate", 3e-3
-        done = succeeds(ranks, FINETUNE, *places, *common, *options)
+        done = succeeds(
+            ranks, FINETUNE, *places, *common, *options, env={"FUSER_DIST_BACKEND": "cpu"}
+        )
         assert "100%" in done.stderr
         return [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", done.stdout)]
 

@@ -17,6 +17,11 @@ from tests.models.small_checkpoints import (
 from tests.support import BF16, ROOT, mesh_of
 
 
+@pytest.fixture(autouse=True)
+def on_the_host(monkeypatch):
+    monkeypatch.setenv("FUSER_DIST_BACKEND", "cpu")
+
+
 def gathered(folder, *options):
     weights = Checkpoint(folder).weights(mesh_of(1), *options)
     return {name: weight.gather() for name, weight in weights.items()}

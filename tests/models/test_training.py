@@ -38,7 +38,11 @@ def train(model, state, batches, **options):
         ("llama-options", "y", (1, 3)),
     ],
 )
-def test_losses_follow_pytorch_also_when_resumed_on_another_mesh(tmp_path, kind, stored, next_mesh):
+def test_losses_follow_pytorch_also_when_resumed_on_another_mesh(
+    tmp_path, monkeypatch, kind, stored, next_mesh
+):
+    if kind != "llama":  # on a GPU, each case spends long on compiling
+        monkeypatch.setenv("FUSER_DIST_BACKEND", "cpu")
     folder, saved = tmp_path / "source", tmp_path / "saved"
     oracle, optimizer = Oracle(*small_checkpoint(folder, kind)), models.AdamW(weight_decay=0.5)
     wanted = oracle.train(BATCHES, RATE, optimizer.weight_decay)
@@ -95,8 +99,9 @@ def test_a_tensor_parallel_layer_adds_four_all_reduces(tmp_path):
 
 
 @pytest.fixture
-def saved(tmp_path):
+def saved(tmp_path, monkeypatch):
     """A source, and a state of it that is saved in `tmp_path / "saved"`."""
+    monkeypatch.setenv("FUSER_DIST_BACKEND", "cpu")
     small_checkpoint(tmp_path / "source", "llama")
     source = models.Checkpoint(tmp_path / "source")
     state = models.new_state(source.weights(mesh_of(1)))
