@@ -15,6 +15,7 @@ from fuser_dist.frontend.matching import match_donations
 from fuser_dist.frontend.signature import Arguments, Described, Static, is_static
 from fuser_dist.ir.dtypes import FLOAT32, FLOATS
 from fuser_dist.ir.fusion import Fusion
+from fuser_dist.ir.garbage import collecting_seldom
 from fuser_dist.ir.nodes import Tensor
 from fuser_dist.lowering.finalize import Schedule
 from fuser_dist.lowering.pipeline import Program, lower
@@ -92,6 +93,7 @@ class Tracer(Trace):
         args = [trees.unflatten(arg, leaf) for arg in arguments.key[0]]
         return args, trees.unflatten(arguments.key[1], leaf) if arguments.key[1] else {}
 
+    @collecting_seldom()
     def lowered(
         self, outputs: Sequence[TensorView], overlap: bool | int, extra: Sequence[Tensor] = ()
     ) -> Fusion:

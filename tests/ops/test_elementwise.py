@@ -71,7 +71,8 @@ def test_gradient_on_two_ranks(name):
     low = 0.1 if name in ("sqrt", "rsqrt", "log", "log2", "log10", "pow") else low
     a, b, g = rng.uniform(low, high, (3, 5)), rng.uniform(low, high, 5), rng.normal(size=(3, 5))
     leaves = [torch.tensor(x, requires_grad=True) for x in (a, b)]
-    value = theirs(name)(*leaves[: arity(name)])
+    # Older releases of PyTorch have no gradient for nextafter, which is that of its first operand.
+    value = leaves[0] * 1 if name == "nextafter" else theirs(name)(*leaves[: arity(name)])
     if value.requires_grad and name != "floor_divide":
         value.backward(torch.tensor(g))
 

@@ -1,6 +1,8 @@
 """Values and gradients of random programs. `FUSER_DIST_FUZZ_CASES` sets how many are drawn."""
 
+import math
 import os
+import zlib
 
 import pytest
 import torch
@@ -23,8 +25,9 @@ def test_each_op_alone(name):
         program.check()
 
 
+@pytest.mark.parametrize("mesh_shape", MESH_SHAPES, ids=str)
 @settings(
-    max_examples=CASES,
+    max_examples=math.ceil(CASES / len(MESH_SHAPES)),
     derandomize=True,
     deadline=None,
     report_multiple_bugs=False,
@@ -32,9 +35,10 @@ def test_each_op_alone(name):
 )
 @given(
     rng=st.randoms(use_true_random=True),
-    length=st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 8, 8]),
-    mesh_shape=st.sampled_from(MESH_SHAPES),
+    length=st.sampled_from([2, 3, 4, 5, 6, 7, 8, 8, 8]),
     dtype=st.sampled_from([*FLOATS * 3, *INTEGERS, torch.bool]),
 )
-def test_random_programs(rng, length, mesh_shape, dtype):
-    Program(rng.getrandbits(32), length, mesh_shape, dtype).check()
+def test_random_programs(mesh_shape, rng, length, dtype):
+    # Hypothesis likes to reuse a draw; with this, a reused one still gives a new program.
+    seed = rng.getrandbits(32) ^ zlib.crc32(f"{mesh_shape} {dtype}".encode())
+    Program(seed, length, mesh_shape, dtype).check()

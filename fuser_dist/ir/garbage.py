@@ -1,0 +1,24 @@
+"""Keeps Python's cycle collector from walking a large program again and again while it is built."""
+
+import gc
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_YOUNG_OBJECTS = 20_000  # at Python's 700, collecting takes a quarter of the planning time
+_adjusting = threading.Lock()
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Of threads that plan at once, the first sets the threshold and restores it."""
+    if not _adjusting.acquire(blocking=False):
+        yield
+        return
+    young, *older = gc.get_threshold()
+    try:
+        gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+        _adjusting.release()
