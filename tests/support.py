@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import fuser_dist as fuser
+from fuser_dist.collectives.launcher import OPEN_MPI_LEEWAY
 from fuser_dist.runtime.backend import backend_name
 from tests.emulation import emulate
 
@@ -65,12 +66,6 @@ def kinds(plan):
 def mpiexec(ranks, *arguments, env=None, timeout=120):
     """Runs this Python with `arguments` on real ranks."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    open_mpi = {
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_rmaps_base_oversubscribe": "1",
-        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    }
     imports = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
         [
@@ -80,7 +75,10 @@ def mpiexec(ranks, *arguments, env=None, timeout=120):
             sys.executable,
             *map(str, arguments),
         ],
-        env=os.environ | open_mpi | {"PYTHONPATH": imports, "OMP_NUM_THREADS": "1"} | (env or {}),
+        env=os.environ
+        | OPEN_MPI_LEEWAY
+        | {"PYTHONPATH": imports, "OMP_NUM_THREADS": "1"}
+        | (env or {}),
         capture_output=True,
         text=True,
         timeout=timeout,

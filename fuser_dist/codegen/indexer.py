@@ -12,7 +12,6 @@ from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Tensor
 
 VECTOR_BYTES = 16
-READS_ONCE = True
 _LARGEST_NARROW = 2**31 - 2**24  # leaves room for the threads past the end
 
 
@@ -45,8 +44,8 @@ class Indexer(Values):
         self.roots: dict[Tensor, Value] = {}  # at the position that the current iteration is at
         self.staged: dict[tuple[int, Index], Value] = {}  # loads that a scheduler serves itself
         self.needs_wide_index = False
-        # Whether a tensor that is as large as the iteration space is read only once.
-        self.reads_once = READS_ONCE and not in_place
+        # Whether tensors as large as the iteration space should leave the L2 cache first.
+        self.reads_once = False
         # A dense address, and another form of it that shows where its vectors start.
         self.realigned: tuple[Index, Index] | None = None
         self._iterations = segment.frame.rows * segment.frame.columns

@@ -36,6 +36,13 @@ def _has_attention(target: Target, inputs: Sequence[Tensor]) -> bool:
     return target.arch >= 80 and q.dtype in HALVES and sizes_fit and min(q.shape[2], k.shape[2]) > 1
 
 
+def _has_gemm(target: Target, node: Node) -> bool:
+    """A matrix times a vector is bound by memory, and as a generated reduction it also fuses."""
+    result, (a, b) = node.outputs[0], node.inputs
+    by_vector = min(a.size, b.size) * result.size == max(a.size, b.size)
+    return target.backend == "cpu" or (result.dtype in FLOATS and not by_vector)
+
+
 def _with_own_draws(op: Attention, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """cuDNN numbers its random draws itself, from an offset that follows the seed.
 
@@ -67,9 +74,7 @@ def _with_gemms(fusion: Fusion, target: Target) -> Fusion:
             builder.site = node.site
             if node in waiting:
                 emit_call(waiting[node][0], node, waiting[node][1])
-            elif isinstance(node.op, Contract) and (
-                node.op.dtype in FLOATS or target.backend == "cpu"
-            ):
+            elif isinstance(node.op, Contract) and _has_gemm(target, node):
                 bias, gelu = epilogue(node, users, results)
                 if bias:
                     waiting[bias] = node, gelu

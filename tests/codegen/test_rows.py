@@ -27,7 +27,7 @@ def norm_backward_oracle(x, w, g):
 def regime(kernels):
     """How a row is held: what must be right on both sides of where it changes."""
     launch, text = kernels[0].launch, body(kernels[0])
-    held = "fetch<" in text, "turn ^ 1" in text, "first +=" in text
+    held = "fetch(" in text, "turn ^ 1" in text, "first +=" in text
     return len(kernels), launch.cluster, launch.block[0] > 32, launch.block[1] > 1, *held
 
 

@@ -51,7 +51,7 @@ DEVICE void expect_aligned(const void* address, int bytes) {
   if ((unsigned long)address % bytes) fail("a misaligned access");
 }
 DEVICE void read_once(void* to, const void* from) { __builtin_memcpy(to, from, 16); }
-template <int BYTES, bool> DEVICE void start_copy(void* to, const void* from) {
+template <int BYTES> DEVICE void start_copy(void* to, const void* from) {
   expect_aligned(to, BYTES);
   char probe[BYTES];
   __builtin_memcpy(probe, from, BYTES);

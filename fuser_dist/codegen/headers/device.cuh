@@ -49,32 +49,24 @@ DEVICE float max_or_nan(float a, float b) {
 
 DEVICE void expect_aligned(const void*, int) {}
 
-// What is read only once should be the first to leave the L2 cache.
-DEVICE uint64 evict_first() {
-  uint64 policy = 0;
-#if __CUDA_ARCH__ >= 800
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-#endif
-  return policy;
-}
-
+// Loads 16 bytes that should be the first to leave the L2 cache.
 DEVICE void read_once(void* to, const void* from) {
-#if __CUDA_ARCH__ >= 800
   uint4& words = *static_cast<uint4*>(to);
+#if __CUDA_ARCH__ >= 800
+  uint64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("ld.global.nc.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(from), "l"(evict_first()));
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(from), "l"(policy));
 #else
-  *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
+  words = *static_cast<const uint4*>(from);
 #endif
 }
 
 // Starts to copy 4, 8 or 16 bytes from global to shared memory.
-template <int BYTES, bool ONCE> DEVICE void start_copy(void* to, const void* from) {
+template <int BYTES> DEVICE void start_copy(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
   const uint32 address = uint32(__cvta_generic_to_shared(to));
-  if (BYTES == 16 && ONCE)
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "l"(evict_first()));
-  else if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from));
+  if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from));
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(BYTES));
 #else
   for (int i = 0; i < BYTES / 4; ++i) static_cast<uint32*>(to)[i] = static_cast<const uint32*>(from)[i];
@@ -96,11 +88,11 @@ template <int LEFT> DEVICE void wait_for_copies() {
 
 #if __CUDA_ARCH__ >= 900
 // A block may touch another's shared memory once it has announced itself and met the others.
-DEVICE void announce_to_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned;"); }
-DEVICE void meet_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+DEVICE void announce_to_cluster() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+DEVICE void meet_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 template <typename T> DEVICE T* in_block(T* own, int block) {

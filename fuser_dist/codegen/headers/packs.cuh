@@ -86,7 +86,7 @@ template <int N, typename T> DEVICE void store(T* to, const typename Format<T>::
 }
 
 // Loads into shared memory, in the background where the pack is large enough for that.
-template <bool ONCE, int N, typename T> DEVICE void fetch(Pack<T, N>& to, const T* from) {
+template <int N, typename T> DEVICE void fetch(Pack<T, N>& to, const T* from) {
   constexpr int STEP = alignof(Pack<T, N>);
   if constexpr (STEP < 4) {
     to = load<N>(from);
@@ -94,7 +94,7 @@ template <bool ONCE, int N, typename T> DEVICE void fetch(Pack<T, N>& to, const 
     expect_aligned(from, STEP);
 #pragma unroll
     for (int at = 0; at < sizeof(to); at += STEP)
-      start_copy<STEP, ONCE>((char*)&to + at, (const char*)from + at);
+      start_copy<STEP>((char*)&to + at, (const char*)from + at);
   }
 }
 

@@ -13,7 +13,6 @@ HELD_ELEMENTS = 32  # of one thread, if the row is in registers
 HELD_REGISTERS = 36
 SPARE_REGISTERS = 28  # that a thread needs beside what it holds
 SHARED_ITEMS = 12  # of one thread, if the row is in shared memory
-BLOCKS_SHARING = 3  # one multiprocessor's shared memory, so that one loads while others compute
 SUMS_PER_THREAD = 80
 
 
@@ -110,30 +109,19 @@ def _clusters(target: Target) -> list[int]:
 
 
 def _in_shared(rows: Rows, target: Target) -> RowShape | None:
-    for sharing in range(BLOCKS_SHARING, 0, -1):
-        for parts in _clusters(target):
-            columns = ceil_div(rows.columns, parts)
-            wanted = min(
-                SHARED_ITEMS * 16 // max(min(rows.held, 32), 4), 2 * _filling(rows, target)
-            )
-            threads = min(
-                power_of_two(ceil_div(columns, wanted)), MOST_THREADS if sharing > 1 else 1024
-            )
-            along, across, items = _spread(columns, ceil_div(columns, threads))
-            fitting = target.shared_bytes // (along * across * items * rows.held + 2048)
-            if fitting >= sharing:
-                resident = min(
-                    fitting, _resident(along * across, 0) + (sharing > 2 and along > 256)
-                )
-                return RowShape(
-                    along,
-                    across,
-                    items,
-                    Hold.SHARED,
-                    parts,
-                    parts > 1,
-                    resident=max(min(resident, 1536 // (along * across)), 1),
-                )
+    """Blocks that share a multiprocessor take turns to load and to compute. Two are much better
+    than one; a third is worth more blocks in a cluster, but not having a cluster at all."""
+    choices = [(parts, sharing) for parts in _clusters(target) for sharing in (3, 2, 1)]
+    choices.sort(key=lambda choice: (choice[1] == 1, choice[0] > 1, -choice[1]))
+    for parts, sharing in choices:
+        columns = ceil_div(rows.columns, parts)
+        wanted = min(SHARED_ITEMS * 16 // max(min(rows.held, 32), 4), 2 * _filling(rows, target))
+        threads = min(power_of_two(ceil_div(columns, wanted)), 1024 if sharing == 1 else 512)
+        along, across, items = _spread(columns, ceil_div(columns, threads))
+        fitting = target.shared_bytes // (along * across * items * rows.held + 2048)
+        if fitting >= sharing:
+            resident = min(fitting, 1536 // (along * across))
+            return RowShape(along, across, items, Hold.SHARED, parts, parts > 1, resident=resident)
     return None
 
 

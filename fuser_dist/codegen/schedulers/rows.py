@@ -31,8 +31,8 @@ from fuser_dist.mesh.parallel_type import ParallelType as P
 
 _NARROWEST_ACCESS = 4  # bytes
 _SHORTEST_SKEWED = 2048
+READS_ONCE = True
 _MOST_SQUEEZED = 64  # nodes: a longer program gets all the registers it wants
-_MOST_WORKERS = 4  # persistent blocks on one multiprocessor
 
 
 def schedule(job: Job) -> Code:
@@ -106,7 +106,7 @@ class _Kernel:
         self.groups = ceil_div(program.rows, shape.across)
         if self.persistent:
             self.groups = min(
-                self.groups, _MOST_WORKERS * job.target.multiprocessors // self.cluster
+                self.groups, shape.resident * job.target.multiprocessors // self.cluster
             )
         self.split = shape.parts > self.cluster
         self.unfinished = program.totals if self.split else program.sums
@@ -116,7 +116,9 @@ class _Kernel:
         self.along, self.across = ("y", "x") if outer else ("x", "y")
         self.rows = indexer.number(program.rows)
         self.length = size_of(space, False)
-        indexer.reads_once &= len(program.sweeps) == 1 or shape.hold is not Hold.NOWHERE
+        indexer.reads_once = (
+            READS_ONCE and problem.only_reads and problem.may_split and not job.in_place
+        )
         if program.inside:
             self.columns = "vectors"
         elif after_workers:
@@ -230,9 +232,7 @@ class _Kernel:
                     if len(load.operands) > 1:
                         out.line(f"{slot.format(stage)} = {out.name(load)};")
                     else:
-                        out.line(
-                            f"fetch<ONCE>({slot.format(stage)}, {out.name(load.operands[0])});"
-                        )
+                        out.line(f"fetch({slot.format(stage)}, {out.name(load.operands[0])});")
         out.line("close_copies();")
 
     def _start(self, total: Total, *extents: int) -> None:

@@ -67,6 +67,7 @@ class CudaExecutable:
         self._numbers: dict[int, list[Any]] = {}  # for each stream: memory, and what it holds
 
         self.communicates = bool(plan.collectives)  # as all ranks see it
+        self.overwrites = any(place.buffer.slot < len(plan.inputs) for place in plan.results)
         self.checks = any(isinstance(c, GeneratedCall) and c.checks for c in self.calls.values())
         self.transport: Transport | None = None
         self.link_seconds = backend.link_seconds
@@ -121,6 +122,9 @@ class CudaExecutable:
                 self._run_together(slots, stream)
                 return results
             verdict = world.agree(self.intent) if world.size > 1 else None
+            if verdict and self.overwrites:  # an argument must survive a disagreement
+                verdict()
+                verdict = None
             if self._only is None or backend.recording is not None:
                 self._run(slots, stream, self._graphs.choice(slots))
             else:
