@@ -11,6 +11,7 @@ from fuser_dist.lowering.gemm import Gemm
 from fuser_dist.lowering.moves import Communicating
 from fuser_dist.ops.attending import Attention, AttentionBackward
 from fuser_dist.ops.contraction import Contract
+from fuser_dist.ops.grouped import GroupedContract
 
 _FLOPS_OF_A_DRAW = 300  # what attention's dropout costs for each score
 # One block of attention walks all keys, so a few heads are no quicker than a full device.
@@ -40,6 +41,9 @@ def arithmetic_seconds(node: Node, shapes: Sequence[Shape], rates: Rates) -> flo
         return scores * flops / (rates.attention_flops if half else rates.float_flops)
     if isinstance(op, Contract):
         products = math.prod(op.extents(shapes[0], shapes[1]).values())
+    elif isinstance(op, GroupedContract):
+        extents = dict(zip(op.a + op.b, shapes[0] + shapes[1], strict=True))
+        products = math.prod(extents[label] for label in "tkn")
     else:
         products = math.prod(shapes[0]) * shapes[1][2] if isinstance(op, Gemm) else 0
     return 2 * products / (rates.half_flops if half else rates.float_flops)

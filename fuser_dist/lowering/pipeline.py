@@ -12,6 +12,7 @@ from functools import partial
 from fuser_dist.codegen.target import Target, current_rates
 from fuser_dist.errors import BackendError, TraceError
 from fuser_dist.ir.fusion import Fusion
+from fuser_dist.ir.garbage import collecting_seldom
 from fuser_dist.ir.layout import Layout
 from fuser_dist.lowering.donation import can_overwrite, overwrite_donated
 from fuser_dist.lowering.emit import insert_waits, make_steps, schedule_kernels
@@ -94,6 +95,7 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
     )
 
 
+@collecting_seldom()
 def plan_rank(
     program: Program,
     rank: int,

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from fuser_dist.codegen.target import Rates, Target
 from fuser_dist.ir.fusion import Fusion
+from fuser_dist.ir.nodes import Kind
 from fuser_dist.lowering.buffers import Place
 from fuser_dist.lowering.cost import arithmetic_seconds, delay, kernel_seconds, link_seconds
+from fuser_dist.lowering.overlap.chunks import Stack
 from fuser_dist.lowering.steps import Kernel, Start, Step
 from fuser_dist.lowering.transfer import Transfer
 from fuser_dist.mesh.sharding import Sharding
-from fuser_dist.ops.attending import Attention
-from fuser_dist.ops.contraction import Contract
 
 
 class Span(NamedTuple):
@@ -84,7 +84,11 @@ def leave_room_for_transfers(steps: Sequence[Step], program: Fusion, target: Tar
     """
     if not any(isinstance(step, Start) for step in steps):
         return
-    libraries = (node for node in program.nodes if isinstance(node.op, Contract | Attention))
+    libraries = (
+        node
+        for node in program.nodes
+        if node.op.kind is Kind.LIBRARY and not isinstance(node.op, Stack)
+    )
     replicated = {node.site.line for node in libraries if _has_replicas(node.outputs[0].placed)}
     share, link = target.rates.transfer_share, 0.0
     for step, start, end in timeline(steps, target.rates):

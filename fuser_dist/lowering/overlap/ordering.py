@@ -22,7 +22,7 @@ _BACKLOG = 2  # weight gradients that may be kept back for a later wait
 class Ordered(NamedTuple):
     fusion: Fusion
     seconds: float
-    stalls: dict[Node, float]  # how long compute stands still while each collective runs
+    stalls: dict[Node, float]  # the wait for each collective that chunks might save
 
 
 def order(fusion: Fusion, rates: Rates) -> Ordered:
@@ -36,7 +36,11 @@ def order(fusion: Fusion, rates: Rates) -> Ordered:
         )
         nodes += _with_free_nodes(own, best.order) if roles.communicates else own
         seconds += best.now
-        stalls |= {task.nodes[0]: min(stall, task.seconds) for task, stall in best.stalls.items()}
+        # Chunks can only win the time in which the link is idle.
+        idle = best.now - sum(task.seconds for task in tasks if task.kind is Kind.COLLECTIVE)
+        share = min(1.0, idle / (sum(best.stalls.values()) or 1))
+        for task, stall in best.stalls.items():
+            stalls[task.nodes[0]] = min(stall, task.seconds) * share
     return Ordered(Fusion(fusion.inputs, tuple(nodes), fusion.outputs), seconds, stalls)
 
 
