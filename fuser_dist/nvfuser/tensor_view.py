@@ -166,7 +166,10 @@ class TensorView(Val):
         self, new_allocation_domain: Sequence[IterDomain], new_contiguity: Any
     ) -> None:
         """An output gets this memory order. An input may have any strides."""
-        self.domains.set_allocation(getattr(own, "axis", own) for own in new_allocation_domain)
+        if not all(isinstance(own, IterDomain) for own in new_allocation_domain):
+            raise ShardingError(f"expected a list of IterDomains, got {new_allocation_domain!r}")
+        axes = (axis for own in new_allocation_domain for axis in _before_merges(own.axis))
+        self.domains.set_allocation(dict.fromkeys(axes))
         self.edited()
 
     def set_device_mesh(self, mesh: DeviceMesh) -> None:
@@ -205,6 +208,16 @@ class TensorView(Val):
 
     def __repr__(self) -> str:
         return f"TensorView({self.type.name}{self.get_loop_domain()})"
+
+
+def _before_merges(axis: domains.IterDomain) -> list[domains.IterDomain]:
+    """The axes that were merged into `axis`, or into what it was split from."""
+    origin = axis.origin
+    if isinstance(origin, domains.Merge):
+        return _before_merges(origin.outer) + _before_merges(origin.inner)
+    if origin is None or (sources := _before_merges(origin.source)) == [origin.source]:
+        return [axis]
+    return sources
 
 
 def resize(axis: domains.IterDomain, extent: int) -> None:

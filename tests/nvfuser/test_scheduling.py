@@ -174,7 +174,8 @@ def test_the_allocation_domain_orders_an_output(d):
         for tv, moves in ((plain, {1: 0}), (ordered, {-1: 0, 0: -1})):
             fd.add_output(tv)
             annotate(tv, line(d), 1)
-            tv.set_allocation_domain(tv.reorder(moves).get_loop_domain(), True)
+            tv.reorder(moves).merge(-2, -1).split(-1, 5)
+            tv.set_allocation_domain(tv.get_loop_domain(), True)
     shard = line(d).shard_tensor(randn(2, 4 * d, 3), 1)
     plain, ordered = fd.execute([shard])
     assert plain.is_contiguous() and ordered.permute(2, 1, 0).is_contiguous()

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fuser_dist import ops
 from fuser_dist.errors import ShapeError
 from fuser_dist.ir import dtypes
@@ -13,6 +15,7 @@ from fuser_dist.nvfuser.inference import lying_as
 from fuser_dist.nvfuser.tensor_view import TensorView, as_tensor, record
 from fuser_dist.nvfuser.values import fusion_of, static
 from fuser_dist.ops.pointwise import convert
+from fuser_dist.ops.tensor_view import as_view, is_number
 from fuser_dist.ops.trace import current_trace
 
 
@@ -49,9 +52,15 @@ def key_of(seed: Any, offset: Any) -> Any:
     """The seed of the next random op. Its numbers depend on nothing else but the position, so
     another definition draws them again from the same seed and offset."""
     current_trace().streams = itertools.count()
-    seed, offset = (convert(x, dtypes.INT64) for x in (seed, offset))
-    seed, offset = (ops.reshape(x, -1)[0] if x.ndim else x for x in (seed, offset))
-    return seed ^ (offset << 32) ^ (offset >> 32)
+    seed, offset = map(_first_word, (seed, offset))
+    return as_view(seed ^ (offset << 32 ^ offset >> 32))
+
+
+def _first_word(x: Any) -> Any:
+    """A constant stays on the host, as a NumPy integer, which wraps as a traced one does."""
+    if is_number(x):
+        return np.uint64(int(x) % 2**64).astype(np.int64)
+    return convert(ops.reshape(x, -1)[0] if x.ndim else x, dtypes.INT64)
 
 
 def _uniform(shape: Sequence[int], key: Any, low: Any, high: Any, dtype: dtypes.DType) -> Any:
