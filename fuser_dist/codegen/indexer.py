@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 
 from fuser_dist.codegen.launch import Argument, Constant, Number, Pointer, Report
 from fuser_dist.codegen.segment import Segment
-from fuser_dist.codegen.values import LANE, Packed, Value, Values, stored_type, value_type
+from fuser_dist.codegen.values import (
+    LANE,
+    Packed,
+    Value,
+    Values,
+    reachable,
+    stored_type,
+    value_type,
+)
 from fuser_dist.ir.dtypes import HALVES, INT32, INT64, DType, compute_dtype
 from fuser_dist.ir.index import ZERO, Atom, Digit, Index, Var, dot
 from fuser_dist.ir.layout import Layout
@@ -52,6 +60,8 @@ class Indexer(Values):
         self._restrict = "" if in_place else " __restrict__"
         self._numbers = {node: i for i, node in enumerate(segment.nodes)}
         self._guard: Value | None = None
+        self._guarded: dict[Value, dict[Value, None]] = {}  # the loads under each guard
+        self._opposites: dict[Value, tuple[Value, Value | None]] = {}  # and what guards both
         self._memo: dict[object, Value] = {}
         self._meanings: dict[Value, Var] = {}
 
@@ -123,12 +133,31 @@ class Indexer(Values):
         packed = Packed(dtype, self.width if start else 1)
         address = self.address(place, dtype, start or index, False)
         form = f"load<{packed.width}{', ONCE' * (size >= self._iterations)}>({{0}})"
+        pack: Value | None
         if guard is None:
             pack = self.make(form, str(packed), address)
-        else:
-            pack = self.make(f"{{1}} ? {form} : {packed}()", str(packed), address, guard)
+        elif not (pack := self._memo.get((address, packed, guard))):
+            pack = self._twin(address, packed, guard)
+            if pack is None:
+                pack = self.make(f"{{1}} ? {form} : {packed}()", str(packed), address, guard)
+                self._guarded.setdefault(guard, {})[pack] = None
+            self._memo[address, packed, guard] = pack
         pack.packed = packed
         return self.unpack(pack, packed)
+
+    def _twin(self, address: Value, packed: Packed, guard: Value) -> Value | None:
+        """A load of the other branch of a choice, changed so that it serves this one as well."""
+        other, outer = self._opposites.get(guard, (guard, None))
+        loads = self._guarded.get(other, {}) if other is not guard else {}
+        if any(value.packed for value in reachable([address], lambda _: False)):
+            return None
+        for pack in loads:
+            if pack.packed == packed and address.loops <= pack.loops and not address.stage:
+                del loads[pack]
+                either = self.make("{0} ? {1} : {2}", "auto", other, pack.operands[0], address)
+                pack.operands = either, outer or self.named("true")
+                return pack
+        return None
 
     def unpack(self, pack: Value, packed: Packed) -> Value:
         lane = self.position(self.lanes() if packed.width > 1 else ZERO)
@@ -224,9 +253,10 @@ class Indexer(Values):
         whole, rest = test.separate(self.width)
         condition = self.position(whole if rest.low >= 0 and rest.high < self.width else test)
         outer, branches = self._guard, []
-        for form, branch in (("{0} >= 0", yes), ("{0} < 0", no)):
-            own = self.make(form, "bool", condition)
-            self._guard = self.make("{0} && {1}", "bool", outer, own) if outer else own
+        guards = [self.make(form, "bool", condition) for form in ("{0} >= 0", "{0} < 0")]
+        guards = [self.make("{0} && {1}", "bool", outer, own) if outer else own for own in guards]
+        self._opposites[guards[1]] = guards[0], outer
+        for self._guard, branch in zip(guards, (yes, no), strict=True):
             branches.append(branch())
         self._guard = outer
         return self.make("{0} >= 0 ? {1} : {2}", "auto", condition, *branches)

@@ -12,7 +12,7 @@ BYTES_IN_FLIGHT = 64  # of one thread that streams through a row
 HELD_ELEMENTS = 32  # of one thread, if the row is in registers
 HELD_REGISTERS = 36
 SPARE_REGISTERS = 28  # that a thread needs beside what it holds
-SHARED_ITEMS = 12  # of one thread, if the row is in shared memory
+SHARED_ITEMS = 16  # of one thread, if the row is in shared memory
 SUMS_PER_THREAD = 80
 
 

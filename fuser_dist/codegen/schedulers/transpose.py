@@ -29,6 +29,8 @@ from fuser_dist.ir.index import ZERO, Index, Var, dot, unflatten
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
 THREADS = 256
+SCALAR_THREADS = 512  # where an odd extent allows no vectors
+SIDE = 64
 TILE = 64 * 64
 MOST_SHARED = 40 * 1024
 MOST_CROSSING = 8
@@ -91,10 +93,13 @@ def _tiling_of(job: Job, shape: Shape) -> Tiling | None:
 class _Side:
     """The threads of a block, spread over a tile with their vectors along the axis `fast`."""
 
-    def __init__(self, tiling: Tiling, sides: dict[int, int], fast: int, width: int) -> None:
+    def __init__(
+        self, tiling: Tiling, sides: dict[int, int], fast: int, width: int, threads: int
+    ) -> None:
+        self.threads = threads
         self.shape, self.sides, self.fast, self.width = tiling.shape, sides, fast, width
         (self.slow,) = sides.keys() - {fast}
-        self.count = ceil_div(math.prod(sides.values()), THREADS * width)
+        self.count = ceil_div(math.prod(sides.values()), self.threads * width)
         self.names = f"vector{fast}", f"line{fast}"
 
     def _within(self, indexer: Indexer) -> dict[int, Index]:
@@ -121,13 +126,14 @@ class _Side:
     @contextmanager
     def items(self, out: Printer, at_edge: bool) -> Iterator[None]:
         (vector, line), per_line = self.names, self.sides[self.fast] // self.width
+        step = self.threads
         with out.unrolled("i", self.count):
             out.line(
-                f"const index_t {vector} = i * {THREADS} % {per_line} + threadIdx.x % {per_line};",
-                f"const index_t {line} = i * {THREADS} / {per_line} + threadIdx.x / {per_line};",
+                f"const index_t {vector} = i * {step} % {per_line} + threadIdx.x % {per_line};",
+                f"const index_t {line} = i * {step} / {per_line} + threadIdx.x / {per_line};",
             )
             inside = f"{vector} * {self.width} < left{self.fast} && {line} < left{self.slow}"
-            fills = per_line * self.sides[self.slow] >= THREADS
+            fills = per_line * self.sides[self.slow] >= self.threads
             with out.scope(f"if ({inside})" if at_edge or not fills else "", self.names):
                 yield
 
@@ -136,7 +142,9 @@ def schedule(job: Job, tiling: Tiling) -> Code:
     shape, along, across, crossings = tiling
     size, held = math.prod(shape), sum(compute_dtype(c.dtype).itemsize for c in crossings)
     area = min(TILE, power_of_two(MOST_SHARED // held + 1) // 2)
-    sides = {across: min(power_of_two(shape[across]), max(64, area // power_of_two(shape[along])))}
+    sides = {
+        across: min(power_of_two(shape[across]), max(SIDE, area // power_of_two(shape[along])))
+    }
     sides[along] = min(power_of_two(shape[along]), area // sides[across])
     pitches = {across: 1, along: sides[across] + 1}  # padded, to spread a column over the banks
 
@@ -147,12 +155,13 @@ def schedule(job: Job, tiling: Tiling) -> Code:
     most = VECTOR_BYTES // min(c.dtype.itemsize for c in crossings)
     widths = [w for w in (8, 4, 2) if w <= most and shape[across] % w == 0]
     width = next((w for w in widths if all(is_aligned(c, w) for c in crossings)), 1)
-    crossing = _Side(tiling, sides, across, width)
+    threads = THREADS if width > 1 else SCALAR_THREADS
+    crossing = _Side(tiling, sides, across, width, threads)
     tiles = {c: f"tile_of{i}" for i, c in enumerate(crossings)}
     inputs = [c for c in crossings if c.place < len(job.segment.inputs)]
 
     def attempt(width: int) -> tuple[Indexer, tuple[_Side, Work]]:
-        indexer, side = job.indexer(width), _Side(tiling, sides, along, width)
+        indexer, side = job.indexer(width), _Side(tiling, sides, along, width, threads)
         index = side.index(indexer)
         for c in inputs:
             slot = side.slot(indexer, tiles[c], pitches)
@@ -221,10 +230,10 @@ def schedule(job: Job, tiling: Tiling) -> Code:
     nest = LoopNest(
         job.segment, [size // shape[along] // shape[across], shape[across], shape[along]]
     )
-    per_line = min(sides[along] // main.width, THREADS)
+    per_line = min(sides[along] // main.width, threads)
     nest.tile(0, P.BIDx)
-    lines = THREADS // per_line
+    lines = threads // per_line
     nest.tile(1, P.BIDx, (ceil_div(sides[across], lines), P.Group), (lines, P.TIDx))
     repeats = sides[along] // main.width // per_line
     nest.tile(2, P.BIDx, (repeats, P.Group), (per_line, P.TIDx), (main.width, P.Vectorize))
-    return Code((out.launch("transpose", nest, resident=4),))
+    return Code((out.launch("transpose", nest, resident=1024 // threads),))

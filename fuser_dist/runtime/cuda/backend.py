@@ -221,7 +221,7 @@ class CudaBackend:
         """On exit the list has each step run inside, with its start and end in milliseconds."""
         spans: list[tuple[Step, float, float]] = []
         origin, stream = cupy.cuda.Event(), cupy.cuda.get_current_stream()
-        self._occupier(stream.ptr, 1, 0.01)  # so that launching runs ahead of the device
+        self._occupier(stream.ptr, 2, 0.01)  # so that launching runs ahead of the device
         origin.record(stream)
         recorded = self.recording = []
         try:

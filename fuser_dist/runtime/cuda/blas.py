@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import re
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,13 @@ from fuser_dist.lowering.steps import Kernel
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}  # cudaDataType
 _COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}  # cublasComputeType_t, without TF32
 _MOST_WORKSPACE = 32 << 20  # what Hopper's kernels need
+_SMALL_CLUSTERS = {2: (1, 1), 3: (2, 1), 5: (1, 2)}  # cublasLtClusterShape_t
+_TILES = {
+    int(tile): tuple(map(int, sides))
+    for tile in lt.MatmulTile
+    if len(sides := re.findall(r"\d+", tile.name)) == 2
+}
+_EDGE_PRICE = 8  # of loading a tile's rows and columns, in elements of its area
 _Desc, _Preference = lt.MatmulDescAttribute, lt.MatmulPreferenceAttribute
 
 
@@ -46,7 +54,7 @@ class Blas:
 class _Problem:
     """cuBLASLt is column-major, so a row-major result is computed as B'A'.
 
-    It takes the first heuristic, never a timed one: replicas must agree bit for bit.
+    The algorithm is never chosen by timing: replicas must agree bit for bit.
     """
 
     def __init__(self, blas: Blas, gemm: Gemm, kernel: Kernel, spare: int) -> None:
@@ -69,10 +77,16 @@ class _Problem:
         self.set(_Desc.EPILOGUE, ctypes.c_uint32(lt.Epilogue["_".join(parts) or "DEFAULT"]))
         if gemm.keeps_input:
             self.set(_Desc.EPILOGUE_AUX_LD, ctypes.c_int64(matrices[2].layout.shape[2]))
-        if spare:
-            self.set(_Desc.SM_COUNT_TARGET, ctypes.c_int32(blas.multiprocessors - spare))
         self.point_to(256 + 16, 256 + 16)  # the heuristic looks at how they are aligned
-        self.choice = self._choose(matrices)
+        self.preference = self._preference(matrices)
+        if spare:
+            batch, *extents = matrices[2].layout.shape
+            extents = extents[::-1] if self.swapped else extents
+            self.choice = self._beside_a_transfer(batch, extents, blas.multiprocessors - spare)
+        else:
+            self.choice = self._heuristics(0, 1)
+        if not len(self.choice):
+            raise BackendError("cuBLASLt has no kernel for these shapes and strides")
         self.workspace_bytes = int(self.choice["workspace_size"][0])
 
     def _owned(self, handle: int, destroy: Any) -> int:
@@ -103,7 +117,7 @@ class _Problem:
             )
         return layout
 
-    def _choose(self, matrices: Sequence[Place]) -> np.ndarray:
+    def _preference(self, matrices: Sequence[Place]) -> int:
         preference = self._owned(lt.matmul_preference_create(), lt.matmul_preference_destroy)
         wishes: dict[Any, Any] = {
             _Preference.MAX_WORKSPACE_BYTES: ctypes.c_uint64(_MOST_WORKSPACE),
@@ -115,14 +129,46 @@ class _Problem:
             wishes[_Preference[f"MIN_ALIGNMENT_{letter}_BYTES"]] = ctypes.c_uint32(alignment)
         for attribute, value in wishes.items():
             _set(lt.matmul_preference_set_attribute, preference, attribute, value)
-        found, count = np.zeros(1, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
+        return preference
+
+    def _heuristics(self, multiprocessors: int, most: int) -> np.ndarray:
+        """The best algorithms for that many multiprocessors, 0 for all, on which it then runs."""
+        self.set(_Desc.SM_COUNT_TARGET, ctypes.c_int32(multiprocessors))
+        found, count = np.zeros(most, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
         lt.matmul_algo_get_heuristic(
-            *(self.blas.handle, self.desc, *self.layouts, self.layouts[2], preference),
-            *(1, found.ctypes.data, ctypes.addressof(count)),
+            *(self.blas.handle, self.desc, *self.layouts, self.layouts[2], self.preference),
+            *(most, found.ctypes.data, ctypes.addressof(count)),
         )
-        if not count.value:
-            raise BackendError("cuBLASLt has no kernel for these shapes and strides")
-        return found
+        return found[: count.value]
+
+    def _beside_a_transfer(self, batch: int, extents: Sequence[int], free: int) -> np.ndarray:
+        """The heuristic takes clusters of four or eight blocks, but a transfer leaves no such
+        groups whole, and the last of them then run alone. So pairs are priced here, by waves."""
+        lists = [self._heuristics(n, 16) for n in (0, *range(free - 14, free + 1, 2)) if n >= 0]
+        choices = [found[i : i + 1] for found in lists for i in range(len(found))]
+        price, number = min(
+            ((_price(choice, batch, extents, free), i) for i, choice in enumerate(choices)),
+            default=(math.inf, 0),
+        )
+        return choices[number] if price < math.inf else lists[-1][:1]
+
+
+def _price(choice: np.ndarray, batch: int, extents: Sequence[int], free: int) -> float:
+    def setting(name: str, value: Any) -> int:
+        written = ctypes.c_size_t()
+        lt.matmul_algo_config_get_attribute(
+            *(choice.ctypes.data, lt.MatmulAlgoConfigAttribute[name]),
+            *(ctypes.addressof(value), ctypes.sizeof(value), ctypes.addressof(written)),
+        )
+        return int(value.value)
+
+    cluster = _SMALL_CLUSTERS.get(setting("CLUSTER_SHAPE_ID", ctypes.c_uint16()))
+    tile = _TILES.get(setting("TILE_ID", ctypes.c_uint32()))
+    if not cluster or not tile or setting("SPLITK_NUM", ctypes.c_int32()) > 1:
+        return math.inf
+    counts = [-(-n // (side * c)) * c for n, side, c in zip(extents, tile, cluster, strict=True)]
+    waves = -(-batch * math.prod(counts) // free)
+    return waves * (math.prod(tile) + _EDGE_PRICE * sum(tile))
 
 
 def _storage(place: Place) -> tuple[bool, int]:

@@ -49,7 +49,7 @@ class Stopwatch:
         self._synchronize()
         ready()
         sleep = min(_SHORTEST_SLEEP + 2 * self._launch_seconds, _LONGEST_SLEEP)
-        self._occupy(stream.ptr, 1, sleep)
+        self._occupy(stream.ptr, 2, sleep)
         began = time.perf_counter()
         start.record(stream)
         run()

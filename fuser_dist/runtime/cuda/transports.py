@@ -74,6 +74,8 @@ class Nccl:
             os.environ["NCCL_HOSTID"] = f"rank-{world.rank}"
             if len(set(world.network.allgather(socket.gethostname()))) == 1:
                 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        # Its default clusters of four blocks would find no room beside a GEMM's pairs.
+        os.environ.setdefault("NCCL_CGA_CLUSTER_SIZE", "2")
         pathfinder.load_nvidia_dynamic_lib("nccl")
         from cupy.cuda import nccl
 

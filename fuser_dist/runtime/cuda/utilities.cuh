@@ -28,7 +28,11 @@ static __device__ void spread(const Word* from, uint64 read, Word* to, uint64 wr
   if (seen == 0x5eed5eed && now() == 0) __trap();  // so that no read is optimized away
 }
 
+// Its blocks come in pairs, as NCCL's do here.
 extern "C" __global__ void __launch_bounds__(1024)
+#if __CUDA_ARCH__ >= 900
+    __cluster_dims__(2, 1, 1)
+#endif
     occupy(const void* from, uint64 read, void* to, uint64 written, uint64 nanoseconds) {
   const uint64 start = now();
   if ((uint64(from) | read | uint64(to) | written) % 16) spread((const uchar1*)from, read, (uchar1*)to, written);
