@@ -26,11 +26,12 @@ def partition(fusion: Fusion) -> Fusion:
     if len(phases) < 2:
         return fusion
     stored = _in_memory_anyway(fusion)
+    compared = {_viewed(node.inputs[0]) for node in fusion.nodes if isinstance(node.op, Attains)}
     new = {tensor: tensor for tensor in fusion.inputs}
     order = {node: i for i, node in enumerate(fusion.nodes)}
     with Builder() as builder:
         for phase, nodes in sorted(phases.items()):
-            recomputed = _recomputed(nodes, stored)
+            recomputed = _recomputed(nodes, stored, compared)
             copies: dict[Tensor, Tensor] = {}
             for node in nodes:
                 missing = _ancestors(node.inputs, recomputed, copies)
@@ -118,15 +119,15 @@ def _must_recompute(node: Node) -> bool:
     return gathers_stored or node.site.region != 0
 
 
-def _recomputed(late: Sequence[Node], stored: set[Tensor]) -> set[Node]:
-    """The earlier nodes that the phase `late` runs again."""
+def _recomputed(late: Sequence[Node], stored: set[Tensor], compared: set[Tensor]) -> set[Node]:
+    """The earlier nodes that the phase `late` runs again. `compared` tensors must not change."""
     phase = late[0].site.phase
     needed = list(
         dict.fromkeys(t for n in late for t in n.inputs if t.node and t.node.site.phase < phase)
     )
     # What a library reads from memory in both phases is there already, and would be written twice.
     kept = {_viewed(t) for node in late if node.op.kind in _BARRIERS for t in node.inputs} & stored
-    kept |= {_viewed(node.inputs[0]) for node in late if isinstance(node.op, Attains)}
+    kept |= compared
 
     def may_recompute(tensor: Tensor) -> bool:
         node = tensor.node

@@ -76,7 +76,11 @@ class Reduce(Op):
         if self.combine == "prod":
             safe = where(x == 0, 1, x)
             others = sum(x == 0, self.axes, keepdims=True) - (x == 0)
-            return [where(others == 0, g * prod(safe, self.axes, keepdims=True) / safe, 0)]
+            rest = g * prod(safe, self.axes, keepdims=True) / safe
+            # Beside one other zero the gradient is 0, but it varies with that element.
+            zeros = where(x == 0, x, 0)
+            lone = rest * (sum(zeros, self.axes, keepdims=True) - zeros)
+            return [where(others == 0, rest, where((others == 1) & ~isnan(lone), lone, 0))]
         hits = apply(Attains(equal, BOOL), x, y)
         ties = astype(sum(hits, self.axes, keepdims=True), compute_dtype(x.dtype))
         return [where(hits, g / ties, 0)]

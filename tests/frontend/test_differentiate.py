@@ -13,6 +13,7 @@ from tests.support import BF16, assert_close, assert_matches, mesh_of
 
 RNG = np.random.default_rng(0)
 X, V = RNG.normal(size=(2, 3, 5, 4))
+X[0, 1, :2] = X[0, 3, 0] = 0
 LABELS = RNG.integers(0, 4, (3, 5))
 
 
@@ -30,7 +31,7 @@ SMOOTH = {
     "slices": (lambda x: x[:, 1:] * x[:, :-1], lambda x: x[:, 1:] * x[:, :-1]),
     "take": (lambda x: x[:, [4, 0, 4]], lambda x: x[:, [4, 0, 4]]),
     "scan": (lambda x: ops.cumulative_sum(x, 1), lambda x: x.cumsum(1)),
-    "sort": (lambda x: ops.sort(x, 1), lambda x: x.sort(1)[0]),
+    "sort": (lambda x: ops.sort(x, 1), lambda x: x.sort(dim=1, stable=True)[0]),
     "prod": (lambda x: ops.prod(x, 1), lambda x: x.prod(1)),
     "checkpoint": (fuser.checkpoint(lambda x: ops.tanh(x @ x.mT)), lambda x: (x @ x.mT).tanh()),
     "attention": (lambda x: ops.attention(x, x, x, True), lambda x: plain_attention(x, x, x)[0]),
@@ -152,7 +153,7 @@ def test_checkpoint_draws_the_same_numbers_again():
 
     grad, y = fuser.grad(loss, has_aux=True)(X, 5)
     assert 0 < np.count_nonzero(y.gather()) < X.size
-    assert_matches(grad, 2 * y.gather() / X)
+    assert_matches(grad, 8 * X * (y.gather() > 0))
 
 
 def test_attention_backward_by_hand():
