@@ -9,3 +9,12 @@ def generated_source_runs(monkeypatch):
     """These tests run generated CUDA: on the GPU if there is one, else on the host."""
     if BACKEND == "cpu":
         emulate(monkeypatch)
+        yield
+        return
+    import cupy
+
+    # Without the pool, compute-sanitizer knows where each array ends.
+    pooled = cupy.cuda.get_allocator()
+    cupy.cuda.set_allocator(None)
+    yield
+    cupy.cuda.set_allocator(pooled)

@@ -173,6 +173,12 @@ def test_other_types(dtype):
     check(f(ops), f(np), (normal(40, 160) * 3).astype(np.int8).astype(dtype))
 
 
+@pytest.mark.parametrize(("rows", "scheduler"), [(1, "reduction"), (2, "matmul")])
+def test_a_matrix_by_one_vector_is_a_reduction(rows, scheduler):
+    arrays = (normal(*shape, dtype=BF16) for shape in [(rows, 1, 4096), (257, 4096), (257,)])
+    assert schedulers(check(ops.linear, lambda x, w, b: x @ w.T + b, *arrays))[0] == scheduler
+
+
 def test_nan_survives_a_maximum():
     x = normal(4, 3000)
     x[1, 1234] = np.nan
