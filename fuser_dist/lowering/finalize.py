@@ -27,9 +27,13 @@ def finalize(tensor: Tensor, schedule: Schedule, rank: int) -> Domains:
     twins: dict[IterDomain, IterDomain] = {}  # from the pieces of the hand schedule to the new ones
     logical = [IterDomain(extent) for extent in tensor.shape]
     for i, axis in enumerate(logical):
-        rest = _cut(axis, sharding.cuts[i], local[i])
-        if given:
-            _replay(given[i], rest, twins)
+        cuts = sharding.cuts[i]
+        if given and _spells(given[i], cuts):
+            _replay(given[i], axis, local[i], twins)
+        elif cuts:
+            rest = _cut(axis, cuts, local[i])
+            if given and not _devices(given[i]):
+                _replay(given[i], rest, rest.extent, twins)
 
     spread = _reduced_over(tensor)
     for position, extent in schedule.reduced:
@@ -68,7 +72,8 @@ def allocation_layout(domains: Domains, shape: tuple[int, ...]) -> Layout:
     axes = [axis for axis in domains.logical if not axis.is_reduction]
     allocation = domains.allocation
     padded = [math.prod(p.extent for p in axis.pieces() if not p.is_device) for axis in axes]
-    order = sorted(range(len(axes)), key=lambda i: allocation.index(axes[i].pieces()[-1]))
+    innermost = [max(axis.pieces()[::-1], key=lambda p: not p.is_device) for axis in axes]
+    order = sorted(range(len(axes)), key=lambda i: allocation.index(innermost[i]))
     return Layout(shape, Layout.dense(tuple(padded), order).strides)
 
 
@@ -85,30 +90,56 @@ def _device_piece(axis: IterDomain, name: str, size: int, left: int) -> IterDoma
 
 
 def _cut(axis: IterDomain, cuts: Cuts, local: int) -> IterDomain:
-    """A device piece for each cut. What is left has the extent that this rank owns."""
+    """A device piece for each cut, inside a piece for the groups that all of them share. What is
+    left has the extent that this rank owns of a group."""
+    groups = math.gcd(*(cut.repeat for cut in cuts))
+    if groups > 1:
+        axis, local = Split(axis, groups, inner=False).inner, local // groups
     for i, cut in enumerate(cuts, 1):
         later = math.prod(other.size for other in cuts[i:])
         axis = _device_piece(axis, cut.axis, cut.size, local * later)
     return axis
 
 
-def _replay(given: IterDomain, axis: IterDomain, twins: dict[IterDomain, IterDomain]) -> None:
-    """Repeats on `axis` the splits that a hand schedule made beside its device splits."""
+def _devices(axis: IterDomain) -> list[IterDomain]:
+    return [piece for piece in axis.pieces() if piece.is_device]
+
+
+def _spells(given: IterDomain, cuts: Cuts) -> bool:
+    """Whether the device pieces of a hand schedule are just these cuts."""
+    pieces = [(p.parallel_type.mesh_axis, p.extent) for p in _devices(given)]
+    return [piece for piece in pieces if piece[1] != 1] == [(cut.axis, cut.size) for cut in cuts]
+
+
+def _replay(
+    given: IterDomain, axis: IterDomain, owned: int, twins: dict[IterDomain, IterDomain]
+) -> None:
+    """Repeats a hand schedule's splits on `axis`, of which this rank has `owned` elements."""
     split = given.use
-    if not isinstance(split, Split) or axis.is_device:
-        twins.update(dict.fromkeys(given.pieces(), axis))
-        if given.parallel_type is ParallelType.Stream and not axis.is_device:
-            axis.parallelize(ParallelType.Stream)
-    elif any(piece.is_device for piece in split.outer.pieces() + split.inner.pieces()):
-        own = [piece for piece in given.pieces() if not piece.is_device]
-        if split.outer.is_device:
-            _replay(split.inner, axis, twins)
+    if not isinstance(split, Split):
+        twins[given] = axis
+        if given.parallel_type.is_outside_kernel and not axis.is_device:
+            axis.parallelize(given.parallel_type)
+        return
+    if axis.is_device:  # nothing is left of it to split
+        return
+    again = Split(axis, split.factor, split.by_inner)
+    shares = again.outer.extent, again.inner.extent
+    if _devices(given):
+        outer, inner = (
+            [piece.extent for piece in side.pieces() if not piece.is_device]
+            for side in (split.outer, split.inner)
+        )
+        if not outer or not inner:
+            shares = (owned, 1) if outer else (1, owned)
+        elif _devices(split.inner):
+            shares = math.prod(outer), -(-owned // max(math.prod(outer), 1))
         else:
-            twins.update(dict.fromkeys(own, axis))
-    else:
-        again = Split(axis, split.factor, split.by_inner)
-        _replay(split.outer, again.outer, twins)
-        _replay(split.inner, again.inner, twins)
+            shares = -(-owned // max(split.inner.extent, 1)), split.inner.extent
+    sides = zip((split.outer, split.inner), (again.outer, again.inner), shares, strict=True)
+    for side, twin, share in sides:
+        twin.extent = share * math.prod(piece.extent for piece in _devices(side))
+        _replay(side, twin, share, twins)
 
 
 def _in_hand_order(

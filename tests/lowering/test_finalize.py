@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fuser_dist as fuser
-from fuser_dist import ParallelType, ops
+from fuser_dist import ParallelType, Strided, ops
 from fuser_dist.ir.domains import Domains, IterDomain, count_leading_parallel
 from fuser_dist.testing import run_ranks
 from tests.placing import place
@@ -28,6 +28,8 @@ def shown(domain):
         ((6, 8), ("x", None), "iDIDx{3} iS{2} iS{8}", "iDIDx{3} iS{2} iS{8}"),
         ((8, 6), (None, "x"), "iDIDx{3} iS{8} iS{2}", "iS{8} iDIDx{3} iS{2}"),
         ((8, 3), (None, "x"), "iDIDx{3} iS{8}", "iS{8} iDIDx{3}"),
+        ((12,), (Strided("x", 2),), "iDIDx{3} iS{2} iS{2}", "iS{2} iDIDx{3} iS{2}"),
+        ((12,), (Strided("x", 4),), "iDIDx{3} iS{4}", "iS{4} iDIDx{3}"),
         ((6, 2), ("x", "y"), "iDIDy{2} iDIDx{3} iS{2}", "iDIDx{3} iS{2} iDIDy{2}"),
         (
             (5, 12),
@@ -41,6 +43,44 @@ def test_device_axes_lead_the_loop_and_keep_their_place_in_memory(shape, spec, l
     (y,) = planned(ops.exp, shape, mesh_of(2, 3), spec).outputs
     assert [axis.extent for axis in y.logical_domain] == list(shape)
     assert (shown(y.loop_domain), shown(y.allocation_domain)) == (loop, allocation)
+
+
+@pytest.mark.parametrize(
+    ("extent", "splits", "types", "loop", "allocation"),
+    [
+        (8, [(1, 2)], {2: "DIDx"}, "iDIDx{2} iS{3} iS{4}", "iS{3} iS{4} iDIDx{2}"),
+        (7, [(1, 2, False)], {1: "DIDx"}, "iDIDx{2} iS{3} iS{3}", "iS{3} iDIDx{2} iS{3}"),
+        (
+            12,
+            [(1, 4), (1, 2, False)],
+            {1: "DIDx"},
+            "iDIDx{2} iS{3} iS{1} iS{4}",
+            "iS{3} iDIDx{2} iS{1} iS{4}",
+        ),
+        (
+            16,
+            [(1, 4, False), (2, 2, False)],
+            {1: "Stream", 2: "DIDx"},
+            "iDIDx{2} iStream{4} iS{3} iS{2}",
+            "iS{3} iStream{4} iDIDx{2} iS{2}",
+        ),
+    ],
+)
+def test_device_splits_by_hand_keep_their_place_too(extent, splits, types, loop, allocation):
+    data = DATA.reshape(3, -1)[:, :extent]
+
+    @fuser.jit
+    def f(x):
+        y = x + 1
+        for split in splits:
+            y.split(*split)
+        for axis, name in types.items():
+            y.axis(axis).parallelize(ParallelType(name))
+        return y
+
+    (y,) = planned(f, data.shape, mesh_of(2), None, rank=1).outputs
+    assert (shown(y.loop_domain), shown(y.allocation_domain)) == (loop, allocation)
+    run_ranks(2, lambda: assert_matches(f(fuser.shard(data, mesh_of(2))), data + 1, 0))
 
 
 def test_vector_width_ignores_device_axes():

@@ -524,12 +524,12 @@ def by_hand(p, x):
     mesh, name = x.mesh, p.rng.choice(x.mesh.axes)
     cut, split = (p.rng.randrange(x.ndim + more) for more in (0, 1))
     factor, streams = p.rng.randint(2, 4), p.rng.random() < 0.4
-    order = p.rng.sample(range(x.ndim), x.ndim)
+    order, inner = p.rng.sample(range(x.ndim), x.ndim), p.rng.random() < 0.3
 
     def ours(x):
-        y = ops.maximum(x, x).set_device_mesh(mesh).split(cut, mesh.extent(name), inner=False)
-        y.axis(cut).parallelize(ParallelType.of_mesh_axis(name))
-        if split != cut:
+        y = ops.maximum(x, x).set_device_mesh(mesh).split(cut, mesh.extent(name), inner)
+        y.axis(cut + inner).parallelize(ParallelType.of_mesh_axis(name))
+        if split != cut + inner:
             y.split(split, factor, inner=not streams)
             y.axis(split).parallelize(ParallelType.Stream if streams else ParallelType.Serial)
         return y.set_allocation_domain([y.logical_domain[axis] for axis in order])
