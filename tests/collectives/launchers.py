@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from fuser_dist.collectives.launcher import OPEN_MPI_LEEWAY
-from tests.support import ROOT
+from tests.support import BACKEND, ROOT
 
 DEFAULT = shutil.which(
     "mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -19,9 +19,11 @@ DEFAULT = shutil.which(
 OPEN_MPI = shutil.which("mpiexec.openmpi")
 ENVIRONMENT = OPEN_MPI_LEEWAY | {
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
+    "FUSER_DIST_BACKEND": "cpu",  # a GPU takes seconds to start, and most faults need none
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
 }
+ON_ANY_GPU = {"FUSER_DIST_BACKEND": BACKEND}
 
 
 class Launcher:

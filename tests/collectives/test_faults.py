@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.collectives.launchers import LAUNCHERS, assert_gone, each_launcher, finish
+from tests.collectives.launchers import LAUNCHERS, ON_ANY_GPU, assert_gone, each_launcher, finish
 
 GPU = pytest.mark.gpu
 JOB = Path(__file__).with_name("faulty_job.py")
-# Ranks on a busy machine, or compiling for a GPU, must not seem stuck before the planted fault.
-SHORT = {"FUSER_DIST_TIMEOUT": "4", "FUSER_DIST_BACKEND": "cpu"}
+# Ranks on a busy machine must not seem stuck before the planted fault.
+SHORT = {"FUSER_DIST_TIMEOUT": "4"}
 
 
 def line_of(text):
@@ -33,7 +33,7 @@ def failed(launcher, *arguments, **env):
     ["first", "while compiling", "between calls", pytest.param("while NCCL starts", marks=GPU)],
 )
 def test_a_rank_raises(launcher, when):
-    output = failed(launcher, f"raise {when}")
+    output = failed(launcher, f"raise {when}", **ON_ANY_GPU if "NCCL" in when else {})
     assert output.count("Traceback") == 1
     assert "rank 2 failed" in output
     assert f'may_raise("{when}")' in output
@@ -54,14 +54,14 @@ def test_a_rank_dies_without_a_word(launcher, how):
 
 @each_launcher
 def test_a_rank_exits_in_the_middle_of_a_call(launcher):
-    output = failed(launcher, "caught in a call", FUSER_DIST_BACKEND="cpu")
+    output = failed(launcher, "caught in a call")
     assert "rank 2 left a call in which it is needed by rank 0, rank 1" in output
     assert "SystemExit: planted" in output
 
 
 @each_launcher
 def test_ranks_with_cached_plans_disagree(launcher):
-    output = failed(launcher, "disagree")
+    output = failed(launcher, "disagree", **ON_ANY_GPU)
     assert re.search(r"the argument x: rank 0 has .*\(6,\).* rank 2 has .*\(9,\)", output)
 
 
@@ -97,14 +97,14 @@ import fuser_dist
 
 @GPU
 def test_a_rank_is_stuck_while_nccl_starts():
-    output = failed(LAUNCHERS[0], "stuck while NCCL starts", FUSER_DIST_TIMEOUT="15")
+    output = failed(LAUNCHERS[0], "stuck while NCCL starts", FUSER_DIST_TIMEOUT="15", **ON_ANY_GPU)
     assert "missing: rank 2\n" in output
     assert "rank 0, rank 1: waiting for NCCL to start in total" in output
 
 
 @GPU
 def test_nccl_fails():
-    output = failed(LAUNCHERS[0], "none", NCCL_NET="nonesuch")
+    output = failed(LAUNCHERS[0], "none", NCCL_NET="nonesuch", **ON_ANY_GPU)
     assert re.search(f"NCCL.*{re.escape(line_of('== 15'))}", output)
 
 

@@ -74,7 +74,6 @@ def test_a_job_runs_across_two_hosts(launcher, hosts, tmp_path):
         *(4, "-c", PROGRAM),
         options=options,
         prefix=[shutil.which("ip"), "netns", "exec", first, *named],
-        FUSER_DIST_BACKEND="cpu",
         UCX_TLS="tcp,self",  # or it would find that the hosts share memory
     )
     assert status == 0, output

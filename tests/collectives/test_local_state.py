@@ -1,6 +1,6 @@
 """What one rank alone has, or how fast it is, changes no collective and no result."""
 
-from tests.collectives.launchers import each_launcher
+from tests.collectives.launchers import ON_ANY_GPU, each_launcher
 
 _WITH_OWN_HASH_SEED = """
 import os, sys
@@ -66,5 +66,5 @@ def test_hash_seeds_and_warm_caches_change_nothing(launcher, tmp_path):
 
 @each_launcher
 def test_no_buffer_is_reused_in_flight_and_nothing_needs_closing(launcher):
-    status, output = launcher.run(3, "-c", _ROUNDS)
+    status, output = launcher.run(3, "-c", _ROUNDS, **ON_ANY_GPU)
     assert status == 0, output
