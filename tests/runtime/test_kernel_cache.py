@@ -84,6 +84,6 @@ fuser_dist.world().barrier()
 for i in [*range(50)] * 2:
     assert cached([str(i)], lambda: bytes([i]) * 100_000) == bytes([i]) * 100_000
 """
-    job = mpiexec(8, "-c", program)
+    job = mpiexec(8, "-c", program, env={"FUSER_DIST_BACKEND": "cpu"})
     assert job.returncode == 0, job.stderr
     assert len(list(folder().iterdir())) == 50
