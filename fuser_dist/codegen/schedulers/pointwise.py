@@ -15,7 +15,7 @@ from fuser_dist.ir.index import Index, reindex, unflatten
 from fuser_dist.mesh.parallel_type import ParallelType as P
 from fuser_dist.ops.pointwise import broadcast_index
 
-THREADS = 128
+THREADS = 256
 BYTES_IN_FLIGHT = 32  # of one thread
 MOST_ITEMS = 8
 
@@ -69,7 +69,7 @@ def schedule(job: Job) -> Code:
     width, out = indexer.width, Printer(indexer)
     loads = vector_loads([condition] if condition else work.values, {"item"})
     loaded = sum(load.packed.nbytes for load in loads if load.packed)
-    waves = size // (width * THREADS * 16 * job.target.multiprocessors)
+    waves = size // (width * THREADS * 8 * job.target.multiprocessors)
     count = max(1, min(BYTES_IN_FLIGHT // max(loaded, 1), MOST_ITEMS, waves))
     vectors = indexer.number(size // width)
 

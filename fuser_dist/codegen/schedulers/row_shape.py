@@ -163,6 +163,12 @@ def _parts(rows: Rows, blocks: int, taken: int, target: Target) -> int:
 def _streaming(rows: Rows, target: Target) -> RowShape:
     items = min(_items_in_flight(rows), _filling(rows, target) * 2)
     most = 1024 if rows.sweeps > 1 else 256
+    if (
+        rows.sweeps == 1
+        and rows.loaded >= 16
+        and rows.columns in range(MOST_THREADS // 2 + 1, MOST_THREADS + 1)
+    ):
+        return RowShape(*_spread(rows.columns, 1), Hold.NOWHERE, streams=True)
     if rows.columns <= items * most:
         along, across, items = _spread(rows.columns, items)
         return RowShape(along, across, items, Hold.NOWHERE, streams=True)

@@ -31,7 +31,6 @@ from fuser_dist.mesh.parallel_type import ParallelType as P
 
 _NARROWEST_ACCESS = 4  # bytes
 _SHORTEST_SKEWED = 2048
-READS_ONCE = True
 _MOST_SQUEEZED = 64  # nodes: a longer program gets all the registers it wants
 
 
@@ -116,9 +115,7 @@ class _Kernel:
         self.along, self.across = ("y", "x") if outer else ("x", "y")
         self.rows = indexer.number(program.rows)
         self.length = size_of(space, False)
-        indexer.reads_once = (
-            READS_ONCE and problem.only_reads and problem.may_split and not job.in_place
-        )
+        indexer.reads_once = problem.only_reads and problem.may_split and not job.in_place
         if program.inside:
             self.columns = "vectors"
         elif after_workers:

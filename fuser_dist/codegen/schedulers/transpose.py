@@ -29,7 +29,6 @@ from fuser_dist.ir.index import ZERO, Index, Var, dot, unflatten
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
 THREADS = 256
-SCALAR_THREADS = 512  # where an odd extent allows no vectors
 SIDE = 64
 TILE = 64 * 64
 MOST_SHARED = 40 * 1024
@@ -155,7 +154,13 @@ def schedule(job: Job, tiling: Tiling) -> Code:
     most = VECTOR_BYTES // min(c.dtype.itemsize for c in crossings)
     widths = [w for w in (8, 4, 2) if w <= most and shape[across] % w == 0]
     width = next((w for w in widths if all(is_aligned(c, w) for c in crossings)), 1)
-    threads = THREADS if width > 1 else SCALAR_THREADS
+    # Without vectors, lines start within sectors, and long lines of the output waste least.
+    threads, side = (THREADS, SIDE) if width > 1 else (2 * THREADS, SIDE // 2)
+    sides = {
+        across: min(power_of_two(shape[across]), max(side, area // power_of_two(shape[along])))
+    }
+    sides[along] = min(power_of_two(shape[along]), area // sides[across])
+    pitches = {across: 1, along: sides[across] + 1}  # padded, to spread a column over the banks
     crossing = _Side(tiling, sides, across, width, threads)
     tiles = {c: f"tile_of{i}" for i, c in enumerate(crossings)}
     inputs = [c for c in crossings if c.place < len(job.segment.inputs)]

@@ -25,7 +25,7 @@ _TILES = {
     for tile in lt.MatmulTile
     if len(sides := re.findall(r"\d+", tile.name)) == 2
 }
-_EDGE_PRICE = 8  # of loading a tile's rows and columns, in elements of its area
+_EDGE_PRICE = 24  # of loading a tile's rows and columns, in elements of its area
 _Desc, _Preference = lt.MatmulDescAttribute, lt.MatmulPreferenceAttribute
 
 
