@@ -141,11 +141,6 @@ def schedule(job: Job, tiling: Tiling) -> Code:
     shape, along, across, crossings = tiling
     size, held = math.prod(shape), sum(compute_dtype(c.dtype).itemsize for c in crossings)
     area = min(TILE, power_of_two(MOST_SHARED // held + 1) // 2)
-    sides = {
-        across: min(power_of_two(shape[across]), max(SIDE, area // power_of_two(shape[along])))
-    }
-    sides[along] = min(power_of_two(shape[along]), area // sides[across])
-    pitches = {across: 1, along: sides[across] + 1}  # padded, to spread a column over the banks
 
     def is_aligned(c: Crossing, width: int) -> bool:
         steps = [c.offset, *(s for axis, s in enumerate(c.strides) if axis != across)]
