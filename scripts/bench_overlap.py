@@ -6,6 +6,7 @@ python scripts/bench_overlap.py --estimates              # the cost model alone;
 """
 
 import argparse
+from functools import lru_cache
 
 import ml_dtypes
 import numpy as np
@@ -28,11 +29,16 @@ def inputs(case, ranks):
     )
 
 
-def estimated(case, ranks, overlap, links):
-    """The milliseconds of forward and backward, and the chunks of their collectives."""
+@lru_cache(typed=True)
+def planned(case, ranks, overlap):
     config, x, parameters = inputs(case, ranks)
     step = fuser.jit(block, static_argnames="config", overlap=overlap)
-    plans = fuser.vjp_plans(step, x, parameters, 0, config, rank=0, backend="cuda")
+    return fuser.vjp_plans(step, x, parameters, 0, config, rank=0, backend="cuda")
+
+
+def estimated(case, ranks, overlap, links):
+    """The milliseconds of forward and backward, and the chunks of their collectives."""
+    plans = planned(case, ranks, overlap)
     ends = [timeline(plan.steps, plan.target.rates, links)[-1].end for plan in plans]
     chunks = " / ".join("".join(str(own.chunks) for own in plan.collectives) for plan in plans)
     return np.array(ends) * 1e3, chunks
