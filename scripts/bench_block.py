@@ -94,6 +94,12 @@ def torch_peak(f: Callable[..., torch.Tensor], x: torch.Tensor, p: dict[str, tor
     return torch.cuda.max_memory_allocated() - before
 
 
+def whole_step(x: Any, parameters: Any, cotangent: Any) -> Any:
+    """Forward and backward as one plan, which frees what forward saved as PyTorch does."""
+    y, pullback = fuser.vjp(lambda *given: block(*given, 0, CONFIG), x, parameters)
+    return y, pullback(cotangent)
+
+
 def our_peak(run: Callable[[], Any]) -> int:
     import cupy
 
@@ -139,7 +145,9 @@ def compare(setup: str, options: argparse.Namespace) -> None:
         return fuser.vjp(step, x, parameters, 0, CONFIG)
 
     first = {"fuser_dist": seconds_of(lambda: forward()[1](cotangent))}
-    peaks = {"fuser_dist": our_peak(lambda: forward()[1](cotangent))}
+    one_plan = fuser.jit(whole_step, overlap=False)
+    one_plan(x, parameters, cotangent)
+    peaks = {"fuser_dist": our_peak(lambda: one_plan(x, parameters, cotangent))}
     _, pullback = forward()
     times = {"fuser_dist": (least_ms(forward), least_ms(lambda: pullback(cotangent)))}
     if not all(as_torch(a).isfinite().all() for a in (forward()[0], pullback(cotangent)[0])):

@@ -42,7 +42,7 @@ class Indexer(Values):
     """Implements `Reader` for one kernel, whose vectors have `width` lanes."""
 
     def __init__(
-        self, segment: Segment, layouts: Sequence[Layout], width: int, in_place: bool = False
+        self, segment: Segment, layouts: Sequence[Layout], width: int, in_place: Sequence[int] = ()
     ) -> None:
         super().__init__()
         self.segment, self.layouts, self.width = segment, layouts, width
@@ -57,7 +57,7 @@ class Indexer(Values):
         # A dense address, and another form of it that shows where its vectors start.
         self.realigned: tuple[Index, Index] | None = None
         self._iterations = segment.frame.rows * segment.frame.columns
-        self._restrict = "" if in_place else " __restrict__"
+        self._in_place = in_place
         self._numbers = {node: i for i, node in enumerate(segment.nodes)}
         self._guard: Value | None = None
         self._guarded: dict[Value, dict[Value, None]] = {}  # the loads under each guard
@@ -112,7 +112,8 @@ class Indexer(Values):
         """The constant part goes into the pointer, so that offsets never change the source."""
         ctype = f"{'' if writes else 'const '}{stored_type(dtype)}*"
         pointer = Pointer(place, index.constant * dtype.itemsize)
-        base = self.parameter(ctype + self._restrict, pointer, (pointer, writes))
+        ctype += " __restrict__" * (place not in self._in_place)
+        base = self.parameter(ctype, pointer, (pointer, writes))
         return self.make("{0} + {1}", "auto", base, self.position(index - index.constant))
 
     def _vector_start(self, index: Index, dtype: DType) -> Index | None:

@@ -16,7 +16,7 @@ class Job(NamedTuple):
     segment: Segment
     layouts: Sequence[Layout]  # of the inputs, then the outputs
     target: Target
-    in_place: bool = False  # whether an output overwrites an input
+    in_place: tuple[int, ...] = ()  # the outputs that overwrite inputs, and those inputs
     renewed: tuple[int, ...] = ()  # the inputs that lie exactly where the first output does
 
     def indexer(self, width: int) -> Indexer:

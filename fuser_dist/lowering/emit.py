@@ -7,6 +7,7 @@ from fuser_dist.codegen.generate import generate, scheduler_name
 from fuser_dist.codegen.job import Job
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.codegen.target import Target
+from fuser_dist.ir.dtypes import FLOAT32
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.lowering.buffers import Place
@@ -14,6 +15,7 @@ from fuser_dist.lowering.gemm import Gemm
 from fuser_dist.lowering.layouts import Arrangement
 from fuser_dist.lowering.steps import Kernel, Start, Step, Wait
 from fuser_dist.lowering.transfer import Transfer
+from fuser_dist.ops.attending import AttentionBackward
 
 _MOST_FLYING = 8  # a transfer keeps its buffers until it is waited for
 
@@ -40,6 +42,8 @@ def schedule_kernels(steps: Sequence[Kernel | Start], target: Target) -> list[Ke
     """Gives each segment its launches. A reduction across blocks takes two."""
     scheduled: list[Kernel | Start] = []
     for step in steps:
+        if isinstance(step, Kernel) and target.backend != "cpu":
+            step = _with_workspace(step)
         if not isinstance(step, Kernel) or not isinstance(step.work, Segment):
             scheduled.append(step)
             continue
@@ -47,8 +51,8 @@ def schedule_kernels(steps: Sequence[Kernel | Start], target: Target) -> list[Ke
         if target.backend == "cpu":
             scheduled.append(replace(step, scheduler=scheduler_name(step.work, layouts)))
             continue
-        written = {place.buffer for place in step.writes}
-        in_place = any(place.buffer in written for place in step.reads)
+        both = {p.buffer for p in step.writes} & {p.buffer for p in step.reads}
+        in_place = tuple(i for i, place in enumerate(step.places) if place.buffer in both)
         renewed = tuple(i for i, place in enumerate(step.reads) if place in step.writes[:1])
         code = generate(Job(step.work, layouts, target, in_place, renewed))
         scratch = tuple(Place.new(Layout.dense((n,)), dtype) for n, dtype in code.scratch)
@@ -57,6 +61,18 @@ def schedule_kernels(steps: Sequence[Kernel | Start], target: Target) -> list[Ke
             for launch in code.launches
         ]
     return scheduled
+
+
+def _with_workspace(step: Kernel) -> Kernel:
+    """cuDNN's backward sums the queries' gradient in float32, and keeps two numbers for each row.
+
+    Planned like this, that memory is shared with other steps. A library that needs more gets it
+    from the executor.
+    """
+    if not isinstance(step.nodes[0].op, AttentionBackward):
+        return step
+    *rows, size = step.reads[0].layout.shape
+    return replace(step, scratch=(Place.new(Layout.dense((*rows, size + 4)), FLOAT32),))
 
 
 def insert_waits(steps: Sequence[Kernel | Start], overlap: bool) -> list[Step]:

@@ -27,6 +27,7 @@ from fuser_dist.lowering.overlap.chunks import unchunked
 from fuser_dist.lowering.partition import partition
 from fuser_dist.lowering.plan import Plan
 from fuser_dist.lowering.reshard import reshard
+from fuser_dist.lowering.reuse import save_memory
 from fuser_dist.lowering.segmenter import segment
 from fuser_dist.lowering.simplify import simplify
 from fuser_dist.lowering.timeline import leave_room_for_transfers
@@ -142,7 +143,7 @@ def plan_rank(
     work = dissolve_joins(make_steps(segment(arrangement, target), arrangement))
     work = overwrite_donated(work, {results[o]: inputs[i] for o, i in donations.items()})
     results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
-    steps = insert_waits(schedule_kernels(work, target), bool(program.overlap))
+    steps = insert_waits(schedule_kernels(save_memory(work), target), bool(program.overlap))
     leave_room_for_transfers(steps, program.fusion, target)
     memory = plan_memory(steps, len(inputs), results, rank, keep_received=alone)
     plan = Plan(

@@ -8,6 +8,7 @@ import pytest
 import fuser_dist as fuser
 from fuser_dist import ops
 from fuser_dist.codegen.target import Target
+from fuser_dist.ops.boundary import end_kernel
 from tests.codegen.kernel_checks import body, check, normal, planned, schedulers, softmax
 from tests.emulation import emulate
 from tests.support import BACKEND, BF16
@@ -177,6 +178,16 @@ def test_other_types(dtype):
 def test_a_matrix_by_one_vector_is_a_reduction(rows, scheduler):
     arrays = (normal(*shape, dtype=BF16) for shape in [(rows, 1, 4096), (257, 4096), (257,)])
     assert schedulers(check(ops.linear, lambda x, w, b: x @ w.T + b, *arrays))[0] == scheduler
+
+
+@pytest.mark.parametrize("shape", [(7, 24), (8, 2051), (3, 70_000), (1, 1_000_000)])
+def test_a_row_kernel_may_overwrite_its_dead_input(shape):
+    def f(x):
+        y = end_kernel(x * 2) + 1
+        return y, ops.softmax(y)
+
+    kernels = check(f, lambda x: (x * 2 + 1, softmax(x * 2)), normal(*shape, dtype=BF16))
+    assert any(p.buffer is q.buffer for k in kernels for p in k.reads for q in k.writes)
 
 
 def test_nan_survives_a_maximum():

@@ -74,7 +74,7 @@ class EmulatedExecutable(CpuExecutable):
         rows = np.arange(q[..., 0].size).reshape(*q.shape[:3], 1) * k.shape[2] + offset
         q, k, v, *rest = (x.astype(np.float32) for x in (q, k, v, *rest))
         results = op.numpy(q, k, v, seed, 0, rows, *rest)
-        for array, result in zip(arrays[len(kernel.reads) :], results, strict=True):
+        for array, result in zip(arrays[len(kernel.reads) :], results, strict=False):
             array[...] = result
 
     def _run_source(self, kernel, arrays):

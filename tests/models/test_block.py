@@ -71,6 +71,18 @@ def test_sequence_parallel_gathers_and_scatters_twice_each_way(ranks):
     assert summed == 6 * 12288 * 4  # the six replicated parameters, in float32
 
 
+def test_a_whole_step_needs_little_beyond_its_results():
+    config = SIZES["gpt3"]
+
+    def step(x, parameters, cotangent):
+        y, pullback = fuser.vjp(lambda *given: block(*given, 0, config), x, parameters)
+        return y, pullback(cotangent)
+
+    x, parameters = abstract_inputs(config, mesh_of(8), "tp", 1, BF16)
+    plan = fuser.jit(step, overlap=False).plan(x, parameters, x, rank=0, backend="cuda")
+    assert plan.memory.arena_bytes < 1.5 * 2048 * 12288 * 2
+
+
 @both_ways
 def test_bias_dropout_residual_and_norm_are_one_kernel(parallel):
     forward, _ = gpt3_plans(8, parallel, overlap=False)

@@ -100,6 +100,8 @@ class RowProgram:
         stages = [t.operand.stage for t in self.totals + self.sums] + [
             s.value.stage for s in self._stores
         ]
+        # A later sweep may read again what a store overwrites.
+        self._first_store = max(stages) if job.in_place else 0
         self.sweeps = [self._work(stage) for stage in range(max(stages) + 1)]
         self._find_held()
 
@@ -125,7 +127,9 @@ class RowProgram:
         tasks += [
             t.task(f"[i][{LANE}]", "if (live) ") for t in self.sums if t.operand.stage == stage
         ]
-        return Work([store for store in self._stores if store.value.stage == stage], tasks)
+        return Work(
+            [s for s in self._stores if max(s.value.stage, self._first_store) == stage], tasks
+        )
 
     def _find_held(self) -> None:
         """`loads` and `kept`, by the sweep that makes each, are what an on-chip row consists of."""

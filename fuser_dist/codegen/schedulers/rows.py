@@ -199,14 +199,16 @@ class _Kernel:
         return 0 if shape.streams else whole // shape.along - (shape.parts - 1) * shape.items
 
     @contextmanager
-    def _items(self) -> Iterator[None]:
+    def _items(self, of_a_row: bool = True) -> Iterator[None]:
         shape, out = self.shape, self.out
+        guard = "live && " * (of_a_row and bool(self.job.in_place))  # a row is written only once
         first = "first" if shape.streams else f"part * {shape.items * shape.along}"
         with out.unrolled("i", shape.items):
             out.line(
                 f"const index_t column = {first} + i * {shape.along} + int(threadIdx.{self.along});"
             )
-            with out.scope(f"if (i < {self._sure_items} || column < {self.columns})", ["column"]):
+            inside = f"i < {self._sure_items} || column < {self.columns}"
+            with out.scope(f"if ({guard}({inside}))", ["column"]):
                 yield
 
     def _slots(self, packed: Packed, stages: int = 1) -> str:
@@ -330,7 +332,7 @@ class _Kernel:
             value = indexer.named(f"{total.name}[i][{LANE}]", ["column", LANE])
             stores.append(indexer.store(place, total.dtype, at, 0, value))
         if stores:
-            with out.scope("if (threadIdx.y == 0)"), self._items():
+            with out.scope("if (threadIdx.y == 0)"), self._items(of_a_row=False):
                 do_lanes(out, Work(stores))
 
 

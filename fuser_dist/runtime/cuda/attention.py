@@ -84,10 +84,17 @@ class _Graph:
 class AttentionCall:
     def __init__(self, graph: _Graph, kernel: Kernel) -> None:
         self._graph, self.workspace_bytes = graph, int(graph.graph.get_workspace_size())
-        self._places = [(place.buffer.slot, place.start) for place in kernel.places]
+        self._places = [(place.buffer.slot, place.start) for place in kernel.reads + kernel.writes]
+        self._planned = next(
+            (p for p in kernel.scratch if p.buffer.nbytes >= self.workspace_bytes), None
+        )
+        if self._planned:
+            self.workspace_bytes = 0
 
     def __call__(self, slots: Sequence[int], workspace: int, stream: int) -> None:
         handle = self._graph.owner.handle
+        if self._planned:
+            workspace = slots[self._planned.buffer.slot] + self._planned.start
         cudnn.set_stream(handle, stream)
         addresses = {uid: slots[slot] + at for uid, (slot, at) in enumerate(self._places, 1)}
         self._graph.graph.execute(addresses, workspace, handle)
