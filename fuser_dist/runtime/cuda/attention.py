@@ -10,6 +10,7 @@ from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
 from fuser_dist.lowering.buffers import Place
 from fuser_dist.lowering.steps import Kernel
 from fuser_dist.ops.attending import Attention, AttentionBackward
+from fuser_dist.runtime.cuda.releases import owned
 
 _TYPES = {
     FLOAT16: cudnn.data_type.HALF,
@@ -23,9 +24,8 @@ class Attentions:
     """One device's handle, and the graphs built so far."""
 
     def __init__(self) -> None:
-        self.handle = cudnn.create_handle()
+        self.handle = owned(self, cudnn.create_handle(), cudnn.destroy_handle)
         self._graphs: weakref.WeakValueDictionary[Any, _Graph] = weakref.WeakValueDictionary()
-        weakref.finalize(self, cudnn.destroy_handle, self.handle).atexit = False
 
     def prepare(self, kernel: Kernel) -> "AttentionCall":
         op = kernel.nodes[0].op
@@ -60,6 +60,7 @@ class _Graph:
             compute_data_type=cudnn.data_type.FLOAT,
             handle=owner.handle,
         )
+        owned(self, graph, lambda _: None)  # it holds kernels of its own
         q, k, v, *rest = (
             graph.tensor(*_geometry(place), data_type=_TYPES[place.dtype], uid=uid)
             for uid, place in enumerate(kernel.reads, 1)

@@ -15,6 +15,7 @@ from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from fuser_dist.lowering.buffers import Place
 from fuser_dist.lowering.gemm import Gemm, leading_dimension
 from fuser_dist.lowering.steps import Kernel
+from fuser_dist.runtime.cuda.releases import owned
 
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}  # cudaDataType
 _COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}  # cublasComputeType_t, without TF32
@@ -37,9 +38,8 @@ class Blas:
     """One device's handle, and the algorithms chosen so far."""
 
     def __init__(self, multiprocessors: int) -> None:
-        self.handle, self.multiprocessors = lt.create(), multiprocessors
+        self.handle, self.multiprocessors = owned(self, lt.create(), lt.destroy), multiprocessors
         self._problems: weakref.WeakValueDictionary[Any, _Problem] = weakref.WeakValueDictionary()
-        weakref.finalize(self, lt.destroy, self.handle).atexit = False
 
     def prepare(self, kernel: Kernel) -> "GemmCall":
         gemm, spare = kernel.nodes[0].op, kernel.spare_multiprocessors
@@ -67,8 +67,10 @@ class _Problem:
             matrices[:2] = matrices[1::-1]
         wide = FLOAT64 if gemm.dtype == FLOAT64 else FLOAT32
         self.one, self.zero = np.ones((), wide), np.zeros((), wide)
-        self.desc = self._owned(
-            lt.matmul_desc_create(_COMPUTE_TYPES[wide], _DATA_TYPES[wide]), lt.matmul_desc_destroy
+        self.desc = owned(
+            self,
+            lt.matmul_desc_create(_COMPUTE_TYPES[wide], _DATA_TYPES[wide]),
+            lt.matmul_desc_destroy,
         )
         self.layouts = [self._layout(place) for place in matrices]
         for attribute, place in zip((_Desc.TRANSA, _Desc.TRANSB), matrices, strict=False):
@@ -89,10 +91,6 @@ class _Problem:
             raise BackendError("cuBLASLt has no kernel for these shapes and strides")
         self.workspace_bytes = int(self.choice["workspace_size"][0])
 
-    def _owned(self, handle: int, destroy: Any) -> int:
-        weakref.finalize(self, destroy, handle).atexit = False
-        return handle
-
     def set(self, attribute: Any, value: Any) -> None:
         _set(lt.matmul_desc_set_attribute, self.desc, attribute, value)
 
@@ -105,7 +103,8 @@ class _Problem:
     def _layout(self, place: Place) -> int:
         (batch, rows, columns), (row_major, step) = place.layout.shape, _storage(place)
         stored = (columns, rows) if row_major else (rows, columns)
-        layout = self._owned(
+        layout = owned(
+            self,
             lt.matrix_layout_create(_DATA_TYPES[place.dtype], *stored, step),
             lt.matrix_layout_destroy,
         )
@@ -118,7 +117,7 @@ class _Problem:
         return layout
 
     def _preference(self, matrices: Sequence[Place]) -> int:
-        preference = self._owned(lt.matmul_preference_create(), lt.matmul_preference_destroy)
+        preference = owned(self, lt.matmul_preference_create(), lt.matmul_preference_destroy)
         wishes: dict[Any, Any] = {
             _Preference.MAX_WORKSPACE_BYTES: ctypes.c_uint64(_MOST_WORKSPACE),
             _Preference.REDUCTION_SCHEME_MASK: ctypes.c_uint32(lt.ReductionScheme.COMPUTE_TYPE),

@@ -8,6 +8,7 @@ import cupy
 from cuda.bindings import driver
 
 from fuser_dist.errors import BackendError
+from fuser_dist.runtime.cuda.releases import owned
 
 launchKernel = cupy.cuda.driver.launchKernel
 
@@ -24,16 +25,11 @@ class Function:
     """The one kernel of a cubin. It is unloaded once nothing refers to it."""
 
     def __init__(self, cubin: bytes, name: str, shared_bytes: int = 0) -> None:
-        self._unload = driver.cuModuleUnload
-        self._module = call("cuModuleLoadData", cubin)
-        self.handle = call("cuModuleGetFunction", self._module, name.encode())
+        module = owned(self, call("cuModuleLoadData", cubin), driver.cuModuleUnload)
+        self.handle = call("cuModuleGetFunction", module, name.encode())
         self.shared_bytes = shared_bytes
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call("cuFuncSetAttribute", self.handle, limit, shared_bytes)
-
-    def __del__(self) -> None:
-        if hasattr(self, "_module"):
-            self._unload(self._module)
 
     def resident_workers(self, block: tuple[int, int], cluster: int, multiprocessors: int) -> int:
         """How many blocks, or clusters of them, the device runs at once."""

@@ -17,6 +17,7 @@ from fuser_dist.lowering.plan import Plan
 from fuser_dist.lowering.steps import Kernel, Start, Step
 from fuser_dist.runtime.cuda.graphs import CAPTURE, DIRECT, Graphs
 from fuser_dist.runtime.cuda.kernels import GeneratedCall
+from fuser_dist.runtime.cuda.releases import capturing, release_due
 from fuser_dist.runtime.cuda.transports import Transport, copy, groups_of, spans
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class CudaExecutable:
         self, backend: "CudaBackend", plan: Plan, intent: Intent, number_inputs: Sequence[int]
     ) -> None:
         self.backend, self.plan, self.intent = backend, plan, intent
+        release_due()
         self.calls = self._prepare(plan.kernels)
         self.constants = backend.upload(np.frombuffer(plan.memory.constants, np.uint8))
         self.arena_bytes = plan.memory.arena_bytes
@@ -172,14 +174,18 @@ class CudaExecutable:
             self._graphs.ran_directly(slots)
             return
         if choice == CAPTURE:
-            own = self.backend.capture_stream
-            own.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
-            try:
-                self._launch(slots, own)
-            finally:
-                graph = own.end_capture()
-            self._graphs.add(slots, graph)
+            self._graphs.add(slots, self._captured(slots))
         self._graphs.replay(slots, stream)
+
+    def _captured(self, slots: tuple[int, ...]) -> Any:
+        stream = self.backend.capture_stream
+        with capturing:
+            stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+            try:
+                self._launch(slots, stream)
+            finally:
+                graph = stream.end_capture()
+        return graph
 
     def _launch(self, slots: tuple[int, ...], stream: Any) -> None:
         backend, workspace = self.backend, slots[-2] + self.arena_bytes
