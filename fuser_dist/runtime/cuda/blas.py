@@ -103,7 +103,7 @@ class _Problem:
     def _layout(self, place: Place) -> int:
         (batch, rows, columns), (row_major, step) = place.layout.shape, _storage(place)
         stored = (columns, rows) if row_major else (rows, columns)
-        layout = owned(
+        layout: int = owned(
             self,
             lt.matrix_layout_create(_DATA_TYPES[place.dtype], *stored, step),
             lt.matrix_layout_destroy,
@@ -117,7 +117,7 @@ class _Problem:
         return layout
 
     def _preference(self, matrices: Sequence[Place]) -> int:
-        preference = owned(self, lt.matmul_preference_create(), lt.matmul_preference_destroy)
+        preference: int = owned(self, lt.matmul_preference_create(), lt.matmul_preference_destroy)
         wishes: dict[Any, Any] = {
             _Preference.MAX_WORKSPACE_BYTES: ctypes.c_uint64(_MOST_WORKSPACE),
             _Preference.REDUCTION_SCHEME_MASK: ctypes.c_uint32(lt.ReductionScheme.COMPUTE_TYPE),

@@ -58,6 +58,8 @@ class CudaExecutable:
         release_due()
         self.calls = self._prepare(plan.kernels)
         self.constants = backend.upload(np.frombuffer(plan.memory.constants, np.uint8))
+        if plan.memory.constants:  # later runs may be on other streams
+            _current_stream().synchronize()
         self.arena_bytes = plan.memory.arena_bytes
         # The libraries' workspace follows the arena.
         self.scratch_bytes = self.arena_bytes + max(
