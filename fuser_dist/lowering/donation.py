@@ -1,13 +1,13 @@
 """Lets results overwrite the donated arguments that they match."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from fuser_dist.codegen.patterns import everywhere
 from fuser_dist.codegen.segment import Frame, Level, Segment
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Site, Tensor
 from fuser_dist.lowering.buffers import Buffer, Place, Role
+from fuser_dist.lowering.reuse import with_buffers
 from fuser_dist.lowering.steps import Kernel, Start
 from fuser_dist.ops.pointwise import Copy
 
@@ -45,11 +45,7 @@ def overwrite_donated(
         else:
             result.buffer.role = Role.TEMPORARY
             copies.append(copy_kernel(result, argument, writer.line))
-
-    def move(places: Sequence[Place]) -> tuple[Place, ...]:
-        return tuple(p._replace(buffer=moved.get(p.buffer, p.buffer)) for p in places)
-
-    return [*(replace(s, reads=move(s.reads), writes=move(s.writes)) for s in steps), *copies]
+    return [*with_buffers(steps, moved), *copies]
 
 
 def _reads_in_step(step: Kernel | Start, argument: Place, result: Place) -> bool:
