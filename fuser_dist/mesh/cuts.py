@@ -173,6 +173,8 @@ def split_cuts(extents: tuple[int, ...], cuts: Cuts) -> tuple[Cuts, ...]:
             outer, inner = math.prod(extents[:i]), math.prod(extents[i + 1 :])
             if extents[i] == 1 or cut.repeat % outer or any(n % inner for n in cut.runs):
                 continue
+            if cut.size == 1 and max(cut.runs) == inner:
+                continue  # one rank owns all on any axis, but these runs lie further in
             runs = [n // inner for n in cut.runs]
             units = [math.lcm(n, inner) // inner for n in cut.units]
             trial = parts.copy()

@@ -5,6 +5,7 @@ import torch
 
 from fuser_dist.frontend.session import current_session
 from fuser_dist.nvfuser import DataType, FusionDefinition, MemoryType, ParallelType, multidevice
+from fuser_dist.testing import run_ranks
 from tests.nvfuser.programs import (
     X,
     annotate,
@@ -342,3 +343,20 @@ def test_a_leading_device_axis_through_a_grouped_linear_and_a_sum(d):
     assert outputs[0].shape == (1, 2, 3, 5)
     assert_close(outputs[1], line(d).shard_tensor(partial, 0))
     assert_close(outputs[2], partial.sum(0))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("axis", range(3))
+def test_a_merge_and_a_split_keep_the_sharded_axis(ranks, axis):
+    def run():
+        whole = randn(4, 6, 2)
+        with FusionDefinition() as fd:
+            x = fd.define_tensor([4, 6, 2])
+            fd.add_output(fd.ops.reshape(fd.ops.neg(fd.ops.reshape(x, [48])), [4, 6, 2]))
+            x.set_device_mesh(multidevice.DeviceMesh(range(ranks)))
+            x.outer_split(axis, ranks).axis(axis).parallelize(ParallelType.mesh_x)
+        part = multidevice.shard_tensor(whole, x)
+        assert_close(fd.execute([part])[0], -part)
+        assert fd.fec.get_output_shardings()[0].axis_sharded_on(ParallelType.mesh_x) == axis
+
+    run_ranks(ranks, run)
