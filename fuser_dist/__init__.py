@@ -4,6 +4,7 @@ from fuser_dist import ops, testing
 from fuser_dist.collectives.membership import join_job
 from fuser_dist.errors import (
     BackendError,
+    CallError,
     FuserError,
     RankError,
     ShapeError,
@@ -30,6 +31,7 @@ from fuser_dist.ops.tensor_view import TensorView
 __all__ = [
     "ArraySpec",
     "BackendError",
+    "CallError",
     "DeviceMesh",
     "FuserError",
     "IterDomain",

@@ -1,11 +1,17 @@
 """`FuserError`, its kinds, and the user's source line that messages point to."""
 
+import functools
+import inspect
 import os
 import sys
+from collections.abc import Callable
 from types import FrameType
+from typing import Any, TypeVar, cast
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _MODELS = _PACKAGE + "models" + os.sep
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def user_line(frame: FrameType | None = None) -> str:
@@ -50,3 +56,31 @@ class RankError(FuserError):
 
 class BackendError(FuserError):
     """A backend that is missing or misconfigured, or a step that failed on the device."""
+
+
+class CallError(FuserError, TypeError):
+    """Arguments that a function does not take, such as a misspelt option."""
+
+
+def explain_misfit(error: TypeError, function: Callable[..., Any]) -> None:
+    """Raises a `CallError` if `error`, caught right around the call, came before its first line."""
+    if inspect.isfunction(function) and error.__traceback__ and not error.__traceback__.tb_next:
+        names = [name for name in inspect.signature(function).parameters if name != "self"]
+        raise CallError(f"{error}; it takes ({', '.join(names)})") from None
+
+
+def public(function: F) -> F:
+    """Marks a function or class that users call, so that a call which does not fit is explained."""
+    if inspect.isclass(function):
+        function.__init__ = public(function.__init__)
+        return cast(F, function)
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TypeError as error:
+            explain_misfit(error, function)
+            raise
+
+    return cast(F, checked)

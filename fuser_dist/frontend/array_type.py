@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from fuser_dist.errors import public
 from fuser_dist.ir.dtypes import FLOAT64, INT64, DType, as_dtype
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.layout import Layout
@@ -58,6 +59,7 @@ WEAK_FLOAT = ArrayType(Sharding.replicated(None, ()), FLOAT64, (), weak=True)
 WEAK_INT = ArrayType(Sharding.replicated(None, ()), INT64, (), weak=True)
 
 
+@public
 class ArraySpec:
     """A dense, aligned array without data, for planning."""
 

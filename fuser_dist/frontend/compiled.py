@@ -7,7 +7,7 @@ import numpy as np
 
 from fuser_dist.codegen.target import Target, current_rates
 from fuser_dist.collectives.communicator import Intent, digest
-from fuser_dist.errors import TraceError, user_line
+from fuser_dist.errors import RankError, TraceError, user_line
 from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray, Storage
 from fuser_dist.frontend.array_type import ArraySpec, ArrayType, array_type
@@ -18,6 +18,7 @@ from fuser_dist.frontend.tracing import Traced
 from fuser_dist.lowering.pipeline import plan_rank
 from fuser_dist.lowering.plan import Plan
 from fuser_dist.mesh.spec import spell
+from fuser_dist.runtime.cpu import CpuBackend
 
 
 def plan_of(traced: Traced, rank: int, target: Target, alone: bool = False) -> Plan:
@@ -100,6 +101,9 @@ class Compiled:
             memory = self.executable(bases, numbers)
         except BaseException as error:
             session.world.abandon_call(error)
+            # NumPy's errors come after the call has run. A GPU's are those of an earlier call.
+            if isinstance(session.backend, CpuBackend) and not isinstance(error, RankError):
+                self._donate(values)
             raise
         # Before Python 3.12 a comprehension is a call, which is dear for a few items.
         made, arrays = [], []

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence, Set
 from typing import Any
 
-from fuser_dist.errors import ShapeError, TraceError
+from fuser_dist.errors import ShapeError, TraceError, public
 from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArraySpec
@@ -153,11 +153,13 @@ def _gradient(f: Callable[..., Any], argnums: Any, has_aux: bool, keep_value: bo
     return _outside_too(f, body)
 
 
+@public
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Any:
     """The gradient of a scalar function. It has its argument's structure, specs and dtypes."""
     return _gradient(f, argnums, has_aux, keep_value=False)
 
 
+@public
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Any:
@@ -165,6 +167,7 @@ def value_and_grad(
     return _gradient(f, argnums, has_aux, keep_value=True)
 
 
+@public
 def checkpoint(f: Callable[..., Any]) -> Any:
     """Backward recomputes `f` from its inputs, with the same random numbers."""
 

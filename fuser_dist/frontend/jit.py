@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 from fuser_dist.codegen.target import Target
 from fuser_dist.collectives.communicator import world
-from fuser_dist.errors import ShardingError, TraceError
+from fuser_dist.errors import CallError, ShardingError, TraceError, explain_misfit
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.compiled import Compiled, plan_of
 from fuser_dist.frontend.session import current_session
@@ -50,6 +50,9 @@ class Jitted:
             raise TraceError(
                 "calls nest too deeply: a traced function can recurse only on static arguments"
             ) from None
+        except TypeError as error:
+            explain_misfit(error, self.function)
+            raise
         return result if self.out_specs is None else with_specs(result, self.out_specs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +145,7 @@ def jit(
 ) -> Any:
     """Compiles `f` once for each input signature. Without `f`, gives a decorator."""
     if unknown:
-        raise TraceError(
+        raise CallError(
             f"jit has no option {next(iter(unknown))!r}; "
             "its options are static_argnames, donate_argnames, out_specs and overlap"
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fuser_dist.errors import FuserError
+from fuser_dist.errors import FuserError, public
 from fuser_dist.frontend.session import current_session
 from fuser_dist.lowering.steps import Kernel, Start, Step
 from fuser_dist.lowering.timeline import transfer_bytes
@@ -77,6 +77,7 @@ class Profile:
         Path(path).write_text(json.dumps(trace) + "\n")
 
 
+@public
 def profile(run: Callable[[], Any], runs: int = 3, warmup: int = 1) -> Profile:
     """Times the steps of the plans that `run()` runs. Every rank calls it and gets all of them."""
     if runs < 1:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fuser_dist.errors import ShapeError, ShardingError, TraceError
+from fuser_dist.errors import ShapeError, ShardingError, TraceError, public
 from fuser_dist.frontend.array import ShardedArray, Storage, owned_index, owned_slices
 from fuser_dist.frontend.array_type import array_type, plain_type
 from fuser_dist.frontend.session import Session, current_session
@@ -39,6 +39,7 @@ def replicated(session: Session, block: Block) -> ShardedArray:
     return ShardedArray(plain_type(block.layout, block.dtype), storage)
 
 
+@public
 def shard(array: Any, mesh: DeviceMesh, spec: SpecLike = None) -> ShardedArray:
     """Keeps a copy of this rank's part of a global array."""
     if isinstance(array, ShardedArray | TensorView):
@@ -52,6 +53,7 @@ def shard(array: Any, mesh: DeviceMesh, spec: SpecLike = None) -> ShardedArray:
     return _wrapped(session, session.backend.upload(part), sharding, spec)
 
 
+@public
 def from_local(
     local: Any, mesh: DeviceMesh, spec: SpecLike, shape: Any = None, dtype: Any = None
 ) -> ShardedArray:
@@ -89,6 +91,7 @@ def _even_shape(local: Shape, mesh: DeviceMesh, spec: SpecLike) -> Shape:
     )
 
 
+@public
 def from_callback(
     shape: Any,
     dtype: Any,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fuser_dist.errors import FuserError
+from fuser_dist.errors import FuserError, public
 from fuser_dist.frontend.session import current_session
 from fuser_dist.lowering.timeline import transfer_seconds
 
@@ -30,6 +30,7 @@ class Timing:
         return max(self.min_ms_by_rank)
 
 
+@public
 def benchmark(run: Callable[[], Any], runs: int = 20, warmup: int = 3) -> Timing:
     """Times `run()`, with a barrier before each run. Every rank calls it and gets all times.
 

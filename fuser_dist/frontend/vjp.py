@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fuser_dist import ops
-from fuser_dist.errors import TraceError
+from fuser_dist.errors import TraceError, public
 from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArrayType, array_type
@@ -135,6 +135,7 @@ class Pullback:
         return self._compiled.backward(cotangents)(self.reads + used)
 
 
+@public
 def vjp(
     f: Callable[..., Any],
     *args: Any,
@@ -165,6 +166,7 @@ def vjp(
     ]
 
 
+@public
 def vjp_plans(
     f: Callable[..., Any], *args: Any, rank: int | None = None, backend: str | None = None
 ) -> tuple[Plan, Plan]:

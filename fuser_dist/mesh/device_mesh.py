@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fuser_dist.errors import ShardingError
+from fuser_dist.errors import ShardingError, public
 
 AXES = ("x", "y", "z")
 MAX_RANKS = 1 << 20
 
 
+@public
 class DeviceMesh:
     """Distinct ranks in any order. The last dimension is "x", then "y", then "z".
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from fuser_dist.errors import ShardingError
+from fuser_dist.errors import ShardingError, public
 from fuser_dist.mesh.cuts import Cut, Cuts, plain_cut, same_owners, with_runs
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding
@@ -15,6 +15,7 @@ Spec = tuple[Any, ...]
 SpecLike = Sequence[Any] | None
 
 
+@public
 @dataclass(frozen=True)
 class Strided:
     """Cuts each of `groups` equal runs, or runs of the given lengths, into whole `unit`s."""
@@ -36,6 +37,7 @@ class Strided:
             object.__setattr__(self, name, numbers if many else numbers[0])
 
 
+@public
 @dataclass(frozen=True)
 class Stored:
     """A cut for storage only: the tensor is gathered for each use."""

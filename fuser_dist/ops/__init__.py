@@ -1,5 +1,8 @@
 """The ops. Each takes any sharding of its operands and gives the single-device answer."""
 
+from inspect import isfunction
+
+from fuser_dist.errors import public
 from fuser_dist.ops import creation as creation
 from fuser_dist.ops import hand_schedule as hand_schedule
 from fuser_dist.ops import placement as placement
@@ -259,3 +262,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+globals().update({name: public(op) for name in __all__ if isfunction(op := globals()[name])})

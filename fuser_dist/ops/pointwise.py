@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fuser_dist.errors import ShapeError
+from fuser_dist.errors import ShapeError, public
 from fuser_dist.ir import dtypes
 from fuser_dist.ir.dtypes import BOOL, FLOAT32, FLOATS, DType, as_dtype, compute_dtype
 from fuser_dist.ir.factors import Rule, Shape, broadcast_dims, dims
@@ -74,6 +74,7 @@ class Function:
     linear: Callable[[Node], tuple[int, ...]] | None = None
     cost: int = 1
 
+    @public
     def __call__(self, *operands: Operand) -> TensorView:
         count = sum(f"{{{i}}}" in self.cuda for i in range(3))
         if len(operands) != count:

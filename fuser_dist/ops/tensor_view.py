@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 import numpy as np
 
 from fuser_dist import ops
-from fuser_dist.errors import ShardingError, TraceError, user_line
+from fuser_dist.errors import ShardingError, TraceError, public, user_line
 from fuser_dist.ir.domains import Domains, IterDomain
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.factors import Shape
@@ -185,6 +185,7 @@ class TensorView:
             raise TraceError("a tensor can be scheduled only while its function is traced")
         return self.domains
 
+    @public
     def set_device_mesh(self, mesh: DeviceMesh) -> Self:
         if not isinstance(mesh, DeviceMesh):
             raise ShardingError(f"mesh must be a DeviceMesh, got {mesh!r}")
@@ -192,19 +193,23 @@ class TensorView:
         self.mesh = current_trace().device_meshes[self.tensor] = mesh
         return self
 
+    @public
     def split(self, axis: int, factor: int, inner: bool = True) -> Self:
         """Turns n into [ceil(n / factor), factor], or the reverse if not `inner`."""
         self._open_domains().split(axis, factor, inner)
         return self
 
+    @public
     def merge(self, outer: int, inner: int) -> Self:
         self._open_domains().merge(outer, inner)
         return self
 
+    @public
     def reorder(self, old_to_new: Mapping[int, int] | Sequence[int]) -> Self:
         self._open_domains().reorder(old_to_new)
         return self
 
+    @public
     def set_allocation_domain(self, axes: Sequence[IterDomain]) -> Self:
         self._open_domains().set_allocation(axes)
         return self

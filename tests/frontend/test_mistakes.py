@@ -49,6 +49,15 @@ MISTAKES = [
     (lambda x: jit(ops.sum)(donated(x)), "the argument x was donated at"),
     (lambda x: jit(ops.sum).plan(x, backend="gpu"), "the backends are 'cpu' and 'cuda'"),
     (lambda x: jit(ops.sum, static_argnums=1), "no option 'static_argnums'"),
+    (lambda x: jit(lambda x: ops.sum(x, dim=1))(x), r"'dim'.* takes \(x, axis, "),
+    (lambda x: jit(lambda x: ops.exp(x, out=x))(x), "keyword argument 'out'"),
+    (lambda x: jit(lambda x: ops.take(x))(x), "missing .* 'indices'"),
+    (lambda x: jit(lambda x: x.split(0, 2, inner_split=False))(x), "'inner_split'"),
+    (lambda x: jit(lambda x: x).plan(x, backen="cuda"), "'backen'"),
+    (lambda x: fuser.shard(DATA, MESH, specs=None), "'specs'"),
+    (lambda x: fuser.grad(ops.sum, argnum=0), "'argnum'"),
+    (lambda x: fuser.DeviceMesh([0], name="tp"), r"'name'.* takes \(ranks, names\)"),
+    (lambda x: fuser.Strided("x", group=3), "'group'"),
     (lambda x: jit(ops.sum, donate_argnames=0), "donate_argnames has 0"),
     (lambda x: jit(ops.sum, static_argnames="axes"), "static_argnames has 'axes'"),
     (lambda x: jit(ops.sum, static_argnames="axis")(x, axis=DATA), "axis is not hashable"),
@@ -76,6 +85,21 @@ def test_a_mistake_names_its_cause_and_line(mistake, cause):
     with pytest.raises(fuser.FuserError, match=cause) as caught:
         mistake(fuser.shard(DATA, MESH, ("x", None)))
     assert caught.value.line.startswith(f"{__file__}:")
+
+
+def test_a_type_error_of_the_users_own_stays_theirs():
+    with pytest.raises(TypeError) as caught:
+        jit(lambda x: len(3))(DATA)
+    assert not isinstance(caught.value, fuser.FuserError)
+
+
+def test_an_argument_donated_to_a_call_with_a_bad_index_is_gone():
+    f = jit(lambda x, i: x + ops.take(x, i, axis=0), donate_argnames="x")
+    x = fuser.shard(DATA, MESH)
+    with pytest.raises(fuser.ShapeError, match="out of range"):
+        f(x, np.array([0, 1, 9])).gather()
+    with pytest.raises(fuser.TraceError, match="was donated at"):
+        x.gather()
 
 
 def test_an_unknown_backend_is_named(monkeypatch):
