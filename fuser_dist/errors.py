@@ -72,7 +72,7 @@ def explain_misfit(error: TypeError, function: Callable[..., Any]) -> None:
 def public(function: F) -> F:
     """Marks a function or class that users call, so that a call which does not fit is explained."""
     if inspect.isclass(function):
-        function.__init__ = public(function.__init__)
+        function.__init__ = public(function.__init__)  # type: ignore[method-assign]
         return cast(F, function)
 
     @functools.wraps(function)

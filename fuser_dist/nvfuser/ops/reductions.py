@@ -77,7 +77,7 @@ def _reduction(name: str) -> Callable[..., TensorView]:
 
         return _reduced(compute, [arg], dtype, axes, keepdim, name)
 
-    op.__name__ = name
+    op.__name__ = op.__qualname__ = name
     return op
 
 
@@ -150,7 +150,7 @@ def _scan(combine: str, join: Callable[..., Any]) -> Callable[..., TensorView]:
 
         return record(compute, [arg, init], arg.type, unexpanded(arg.axes))
 
-    op.__name__ = name
+    op.__name__ = op.__qualname__ = name
     return op
 
 
