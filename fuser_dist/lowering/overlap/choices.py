@@ -93,15 +93,12 @@ def _pipeline_around(fusion: Fusion, exposed: Sequence[Node]) -> tuple[Stream, s
         if axis is None or _period(sides, axis) < 2:
             continue
         stream = Stream(fusion, sides[0], axis, _period(sides, axis))
-        gemms = {
-            node: {
-                gemm for gemm in stream.nearest([node], Kind.LIBRARY) if not _gathers_weight(gemm)
-            }
-            for node in exposed
-            if stream.can_chunk(node)
-        }
-        if gemms.get(first):
-            seeds = {node for node in gemms if gemms[node]}.union(*gemms.values())
+        # One search from all of them, and one back: each may reach far along a residual stream.
+        cuttable = {node for node in exposed if stream.can_chunk(node)}
+        gemms = {g for g in stream.nearest(cuttable, Kind.LIBRARY) if not _gathers_weight(g)}
+        served = cuttable & stream.nearest(gemms, Kind.COLLECTIVE)
+        if first in served:
+            seeds = served | gemms
             return stream, stream.region(seeds)
     return None
 
