@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 import torch
 import torch._functorch.config
 import torch.nn.functional as F
@@ -21,7 +22,8 @@ from fuser_dist.models.block import SIZES, abstract_inputs, block, random_like, 
 CONFIG = SIZES["gpt3"]
 HEAD = CONFIG.hidden // CONFIG.heads
 SETUPS = {"tp": (8, "tp"), "sp": (8, "sp"), "whole": (1, "tp")}
-Times = tuple[float, float]
+ROUNDS = 4
+Ways = tuple[Callable[[], Any], Callable[[], Any]]  # forward and backward
 
 
 def torch_block(x: torch.Tensor, p: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -50,39 +52,38 @@ def noise(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def torch_times(f: Callable[..., torch.Tensor], args: Any, tracked: list[torch.Tensor]) -> Times:
+def torch_ways(f: Callable[..., torch.Tensor], args: Any, tracked: list[torch.Tensor]) -> Ways:
     result = f(*args)
     cotangent = torch.randn_like(result)
-    backward = least_ms(lambda: torch.autograd.grad(result, tracked, cotangent, retain_graph=True))
-    return least_ms(lambda: f(*args)), backward
+    return lambda: f(*args), lambda: torch.autograd.grad(
+        result, tracked, cotangent, retain_graph=True
+    )
 
 
-def floor(p: dict[str, torch.Tensor], ranks: int, parallel: str) -> dict[str, Times]:
-    """The bare GEMMs back to back, cuDNN's attention, and the other least traffic at copy speed."""
+def bare_libraries(p: dict[str, torch.Tensor], ranks: int) -> dict[str, Ways]:
+    """The GEMMs back to back, and cuDNN's attention."""
     weights = [p[name + "_w"].detach() for name in ("qkv", "out", "up", "down")]
     triples = [
         (noise(CONFIG.tokens, w.shape[1]), w, noise(CONFIG.tokens, w.shape[0])) for w in weights
     ]
-    gemms = (
-        least_ms(lambda: [x @ w.T for x, w, _ in triples]),
-        least_ms(lambda: [(g @ w, g.T @ x) for x, w, g in triples]),
-    )
     qkv = [noise(1, CONFIG.heads // ranks, CONFIG.tokens, HEAD).requires_grad_() for _ in range(3)]
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        attention = torch_times(attend, qkv, qkv)
+    gemms = (
+        lambda: [x @ w.T for x, w, _ in triples],
+        lambda: [(g @ w, g.T @ x) for x, w, g in triples],
+    )
+    by_cudnn = sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(attend)
+    return {"  GEMMs": gemms, "  attention": torch_ways(by_cudnn, qkv, qkv)}
 
+
+def least_traffic_ms(ranks: int, parallel: str) -> np.ndarray:
+    """Of what the GEMMs and attention do not already move, at the speed of a large copy."""
     whole = CONFIG.tokens * CONFIG.hidden * 2
     stream = whole // ranks if parallel == "sp" else whole
     # Forward: norm (2), residual and norm (4), residual (3); GELU's input is written once more.
     # Backward: dropout (2), norm, residual and dropout (5), norm and residual (4); GELU's input is
     # read, and so is the gradient of QKV for its bias.
     nbytes = 9 * stream + 4 * whole // ranks, 11 * stream + (4 + 3) * whole // ranks
-    ms_per_byte = copy_ms(1 << 30) / (1 << 30)
-    return {
-        "GEMMs": gemms,
-        "attention": attention,
-        "traffic": (nbytes[0] * ms_per_byte, nbytes[1] * ms_per_byte),
-    }
+    return np.array(nbytes) * copy_ms(1 << 30) / (1 << 30)
 
 
 def torch_peak(f: Callable[..., torch.Tensor], x: torch.Tensor, p: dict[str, torch.Tensor]) -> int:
@@ -146,23 +147,27 @@ def compare(setup: str, options: argparse.Namespace) -> None:
 
     first = {"fuser_dist": seconds_of(lambda: forward()[1](cotangent))}
     one_plan = fuser.jit(whole_step, overlap=False)
-    one_plan(x, parameters, cotangent)
     peaks = {"fuser_dist": our_peak(lambda: one_plan(x, parameters, cotangent))}
     _, pullback = forward()
-    times = {"fuser_dist": (least_ms(forward), least_ms(lambda: pullback(cotangent)))}
-    if not all(as_torch(a).isfinite().all() for a in (forward()[0], pullback(cotangent)[0])):
-        raise SystemExit("the results are not finite, so their times mean nothing")
-
     p = {name: as_torch(array).requires_grad_() for name, array in parameters.items()}
-    parts = floor(p, ranks, parallel)
-    times["floor"] = (sum(t[0] for t in parts.values()), sum(t[1] for t in parts.values()))
-    times |= {f"  {name}": own for name, own in parts.items()}
+    sides = {"fuser_dist": (forward, lambda: pullback(cotangent)), **bare_libraries(p, ranks)}
     if parallel == "tp" and not options.no_peer:
         given, peer = as_torch(x).requires_grad_(), compiled(torch_block)
         first["torch.compile"] = seconds_of(lambda: torch_peak(peer, given, p))
         peaks["torch.compile"] = torch_peak(peer, given, p)
         for name, f in (("torch.compile", peer), ("PyTorch eager", torch_block)):
-            times[name] = torch_times(f, (given, p), [given, *p.values()])
+            sides[name] = torch_ways(f, (given, p), [given, *p.values()])
+
+    # The sides take turns, since the clock of a GPU at its power limit depends on what ran before.
+    times = dict.fromkeys(sides, np.inf)
+    for _ in range(ROUNDS):
+        for name, ways in sides.items():
+            times[name] = np.minimum(times[name], [least_ms(run, 5) for run in ways])
+    if not all(as_torch(a).isfinite().all() for a in (forward()[0], pullback(cotangent)[0])):
+        raise SystemExit("the results are not finite, so their times mean nothing")
+    times["  traffic"] = least_traffic_ms(ranks, parallel)
+    parts = {name: times.pop(name) for name in list(times) if name.startswith(" ")}
+    times |= {"floor": sum(parts.values()), **parts}
 
     print(f"{setup:16} forward backward (ms)   over ours     peak MB  first call (s)")
     for name, own in times.items():
