@@ -63,6 +63,7 @@ class EmulatedExecutable(CpuExecutable):
     def run_kernel(self, kernel, arrays):
         if kernel.launch is not None:
             return self._run_source(kernel, list(arrays))
+        assert kernel.scheduler in ("matmul", "attention"), "the plan has no source to run"
         op = kernel.nodes[0].op
         if isinstance(op, Attention) and op.dropout_p:
             return self._run_dropping_attention(op, kernel, arrays)
@@ -130,5 +131,8 @@ class EmulatedExecutable(CpuExecutable):
 
 def emulate(patch, target=None):
     """Makes the `cpu` backend load and run `cuda` plans, through a pytest MonkeyPatch."""
-    patch.setattr(CpuBackend, "target", target or Target("cuda"), raising=False)
+    target = target or Target("cuda")
+    # A property, so that it also hides the target that each backend gives itself.
+    fixed = property(lambda _: target, lambda *_: None)
+    patch.setattr(CpuBackend, "target", fixed, raising=False)
     patch.setattr(CpuBackend, "load", lambda *given: EmulatedExecutable(*given))
