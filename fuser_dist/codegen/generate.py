@@ -1,7 +1,7 @@
 """Gives a segment to its scheduler. Segments of the same structure share the outcome."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from fuser_dist.codegen.job import Job
@@ -13,6 +13,8 @@ from fuser_dist.codegen.target import Target
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ops.creation import Full
 from fuser_dist.ops.indexing import Scatter
+
+_SHARED_STEP = 8192  # bytes
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,19 @@ def generate(job: Job) -> Code:
 
 @lru_cache(maxsize=2048)
 def _generate(keyed: _Keyed) -> Code:
-    job = keyed.job
+    """Schedulers estimate their small arrays. Where that falls short, they are promised less."""
+    job, limit = keyed.job, keyed.job.target.shared_bytes
     if job.segment.scheduler == "pointwise":
         tiling = _tiling(keyed)
         return transpose.schedule(job, tiling) if tiling else pointwise.schedule(job)
+    for promised in range(limit, 0, -_SHARED_STEP):
+        code = _by_rows(job._replace(target=replace(job.target, shared_bytes=promised)))
+        if all(launch.shared_bytes <= limit for launch in code.launches):
+            break
+    return code
+
+
+def _by_rows(job: Job) -> Code:
     if job.segment.scheduler != "greedy":
         return rows.schedule(job)
     scatters = any(isinstance(node.op, Scatter) for node in job.segment.roots)

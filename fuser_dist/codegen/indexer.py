@@ -147,13 +147,17 @@ class Indexer(Values):
         return self.unpack(pack, packed)
 
     def _twin(self, address: Value, packed: Packed, guard: Value) -> Value | None:
-        """A load of the other branch of a choice, changed so that it serves this one as well."""
+        """A load of the other branch of a choice, changed so that it serves this one as well.
+
+        Both must change with the same loops, or one would be needed where the other is not valid.
+        """
         other, outer = self._opposites.get(guard, (guard, None))
         loads = self._guarded.get(other, {}) if other is not guard else {}
         if any(value.packed for value in reachable([address], lambda _: False)):
             return None
+        loops = address.loops | guard.loops
         for pack in loads:
-            if pack.packed == packed and address.loops <= pack.loops and not address.stage:
+            if pack.packed == packed and pack.loops == loops and not address.stage:
                 del loads[pack]
                 either = self.make("{0} ? {1} : {2}", "auto", other, pack.operands[0], address)
                 pack.operands = either, outer or self.named("true")

@@ -33,6 +33,11 @@ def schedule(job: Job) -> Code:
     return _Kernel(job).code()
 
 
+def _column_of(length: int) -> str:
+    """Rows of each length have their own variable, so that they share no load."""
+    return f"column{length}"
+
+
 class _Kernel:
     def __init__(self, job: Job) -> None:
         self.job, self.frame, self.indexer = job, job.segment.frame, job.indexer(1)
@@ -57,7 +62,7 @@ class _Kernel:
 
     def _column(self, tensor: Tensor) -> Index:
         length = tensor.size // self.frame.rows
-        return self.indexer.variable("column", length) if length > 1 else ZERO
+        return self.indexer.variable(_column_of(length), length) if length > 1 else ZERO
 
     def _index(self, tensor: Tensor) -> tuple[Index, ...]:
         if tensor.size == self.frame.rows:
@@ -93,7 +98,8 @@ class _Kernel:
         length, dtype = source.size // self.frame.rows, compute_dtype(source.dtype)
         values, ctype = self._array(dtype, length), value_type(dtype)
         operand = indexer.rounded(operand, source.dtype) if op.exact else operand
-        self._sweep(source, operand)[1].append(Task(f"{values}[column] = {{0}};", operand))
+        gather = Task(f"{values}[{_column_of(length)}] = {{0}};", operand)
+        self._sweep(source, operand)[1].append(gather)
 
         def element(array: str, ctype: str, at: Value) -> Value:
             line = indexer.named(array, ["row"], operand.stage + 1)
@@ -145,8 +151,9 @@ class _Kernel:
         for stage in sorted(self.sweeps):
             out.line(*(f"{t.ctype} {t.name} = {t.identity};" for t in self.totals[stage]))
             for length, (stores, tasks) in self.sweeps[stage].items():
-                walk = f"column = threadIdx.x; column < {length}; column += {self.threads}"
-                with out.scope(f"#pragma unroll 4\nfor (index_t {walk})", ["column"]):
+                column = _column_of(length)
+                walk = f"{column} = threadIdx.x; {column} < {length}; {column} += {self.threads}"
+                with out.scope(f"#pragma unroll 4\nfor (index_t {walk})", [column]):
                     do_lanes(out, Work(stores, tasks))
             out.line(*combine_along_x(out, self.totals[stage], self.threads, self.across))
             out.line(*self.routines[stage])

@@ -31,6 +31,7 @@ from fuser_dist.mesh.parallel_type import ParallelType as P
 
 _NARROWEST_ACCESS = 4  # bytes
 _SHORTEST_SKEWED = 2048
+_BYTES_OVER_Y = 32 * 1024  # of shared memory, for the totals of one type
 _MOST_SQUEEZED = 64  # nodes: a longer program gets all the registers it wants
 
 
@@ -70,7 +71,12 @@ def _skewed(job: Job, space: Pattern, plain: RowProgram) -> RowProgram:
     if not narrow or plain.sums or size % width or length % width == 0:
         return plain
     program = RowProgram(job, space, False, width, {})
-    return plain if any(a.lane_by_lane for a in program.indexer.accesses) else program
+    # A guarded tensor holds only some of the rows, and its last vector could reach past its end.
+    unfit = any(
+        access.lane_by_lane or (access.guarded and "column" in access.address.loops)
+        for access in program.indexer.accesses
+    )
+    return plain if unfit else program
 
 
 class _Kernel:
@@ -113,6 +119,7 @@ class _Kernel:
             (shape.parts, size_of(space)) if self.split else (self.groups, size_of(space, False))
         )
         self.along, self.across = ("y", "x") if outer else ("x", "y")
+        self._arrays_over_y: dict[str, list[str]] = {}
         self.rows = indexer.number(program.rows)
         self.length = size_of(space, False)
         indexer.reads_once = problem.only_reads and problem.may_split and not job.in_place
@@ -317,9 +324,13 @@ class _Kernel:
         out.line(*combine_along_x(out, totals, shape.along, shape.across, self.cluster))
 
     def _over_y(self, total: Total, array: str, x: int, y: int) -> None:
-        width = self.indexer.width
-        slots = self.out.shared(total.ctype, y * x // max(x, 32) * x * width * total.dtype.itemsize)
-        self.out.line(f"over_y<{total.operator}, {x}, {y}, {width}>({array}, {slots});")
+        """It starts with a barrier, so past the first few, totals take turns in one array."""
+        out, width = self.out, self.indexer.width
+        nbytes = y * x // max(x, 32) * x * width * total.dtype.itemsize
+        arrays = self._arrays_over_y.setdefault(total.ctype, [])
+        if len(arrays) * nbytes < _BYTES_OVER_Y:
+            arrays.append(out.shared(total.ctype, nbytes))
+        out.line(f"over_y<{total.operator}, {x}, {y}, {width}>({array}, {arrays[-1]});")
 
     def _write_sums(self) -> None:
         out, indexer, shape, program = self.out, self.indexer, self.shape, self.program
