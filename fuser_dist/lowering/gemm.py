@@ -100,12 +100,14 @@ def epilogue(
 
 
 def _stays_in_memory(tensor: Tensor, users: Mapping[Tensor, list[Node]]) -> bool:
-    return all(
-        _stays_in_memory(user.outputs[0], users)
-        if user.op.kind is Kind.VIEW
-        else user.op.kind in (Kind.LIBRARY, Kind.COLLECTIVE)
-        for user in users[tensor]
-    )
+    waiting = list(users[tensor])
+    while waiting:
+        user = waiting.pop()
+        if user.op.kind is Kind.VIEW:
+            waiting += users[user.outputs[0]]
+        elif user.op.kind not in (Kind.LIBRARY, Kind.COLLECTIVE):
+            return False
+    return True
 
 
 def _roles(op: Contract) -> list[str]:
