@@ -11,6 +11,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture
+def on_the_host(monkeypatch):
+    monkeypatch.setenv("FUSER_DIST_BACKEND", "cpu")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def poisoned_memory():
     """New memory holds NaN, so that padding or an unwritten result cannot pass for a number."""

@@ -8,12 +8,12 @@ from scipy.sparse import csgraph, csr_array
 from fuser_dist.ir.fusion import Builder, Fusion, live_nodes
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.lowering.gemm import epilogue
+from fuser_dist.lowering.layouts import BARRIERS
 from fuser_dist.lowering.moves import Communicating
 from fuser_dist.ops.autodiff import CheckpointEnd
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.reduction import Attains
 
-_BARRIERS = (Kind.LIBRARY, Kind.COLLECTIVE)
 _UNCUTTABLE = 1 << 30  # SciPy's capacities are 32-bit
 _LARGEST_PRICE = 1 << 20
 
@@ -91,7 +91,7 @@ def _in_memory_anyway(fusion: Fusion) -> set[Tensor]:
     depth = dict.fromkeys(fusion.inputs, 0)  # how many barriers lie before a tensor
     stored = {*fusion.inputs, *map(_viewed, fusion.outputs)}
     for node in fusion.nodes:
-        barrier = node.op.kind in _BARRIERS
+        barrier = node.op.kind in BARRIERS
         level = max([depth[tensor] for tensor in node.inputs], default=0) + barrier
         depth.update(dict.fromkeys(node.outputs, level))
         if barrier:
@@ -126,7 +126,7 @@ def _recomputed(late: Sequence[Node], stored: set[Tensor], compared: set[Tensor]
         dict.fromkeys(t for n in late for t in n.inputs if t.node and t.node.site.phase < phase)
     )
     # What a library reads from memory in both phases is there already, and would be written twice.
-    kept = {_viewed(t) for node in late if node.op.kind in _BARRIERS for t in node.inputs} & stored
+    kept = {_viewed(t) for node in late if node.op.kind in BARRIERS for t in node.inputs} & stored
     kept |= compared
 
     def may_recompute(tensor: Tensor) -> bool:

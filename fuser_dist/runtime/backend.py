@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.codegen.target import Target
 from fuser_dist.collectives.communicator import Communicator, Intent
 from fuser_dist.errors import BackendError
@@ -18,7 +19,6 @@ from fuser_dist.lowering.steps import Step
 from fuser_dist.lowering.transfer import Transfer
 
 BACKENDS = ("cpu", "cuda")
-VECTOR_BYTES = 16
 
 
 class Block(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.frontend.array import ShardedArray, Storage
 from fuser_dist.frontend.array_type import ArrayType
 from fuser_dist.frontend.session import current_session
@@ -14,7 +15,6 @@ from fuser_dist.ir.dtypes import BFLOAT16
 from fuser_dist.ir.factors import Shape
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import Spec
-from fuser_dist.runtime.backend import VECTOR_BYTES
 
 _MOST_TYPES = 4096
 _types: dict[Any, ArrayType] = {}

@@ -8,10 +8,7 @@ from fuser_dist.frontend import calibration
 from fuser_dist.testing import run_ranks
 from tests.support import mpiexec
 
-
-@pytest.fixture(autouse=True)
-def on_the_host(monkeypatch):
-    monkeypatch.setenv("FUSER_DIST_BACKEND", "cpu")
+pytestmark = pytest.mark.usefixtures("on_the_host")
 
 
 def unmeasured(rates):

@@ -16,10 +16,7 @@ from tests.models.small_checkpoints import (
 )
 from tests.support import BF16, ROOT, mesh_of
 
-
-@pytest.fixture(autouse=True)
-def on_the_host(monkeypatch):
-    monkeypatch.setenv("FUSER_DIST_BACKEND", "cpu")
+pytestmark = pytest.mark.usefixtures("on_the_host")
 
 
 def gathered(folder, *options):

@@ -90,7 +90,7 @@ def promoting(
 
         return pointwise(what, compute, operands, DataType.Bool if promotion == "tested" else dtype)
 
-    op.__name__ = what
+    op.__name__ = op.__qualname__ = what
     return op
 
 
