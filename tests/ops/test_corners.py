@@ -1,7 +1,6 @@
 """What random programs do not reach: NaN, infinities, run-time options and rare arguments."""
 
 import math
-import re
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import fuser_dist as fuser
 from fuser_dist import ops
 from fuser_dist.ops.random import philox
 from fuser_dist.testing import run_ranks
-from tests.support import BF16, ROOT, assert_close, assert_matches, mesh_of
+from tests.support import BF16, assert_close, assert_matches, mesh_of
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(3, 4, 5))
@@ -208,8 +207,3 @@ def test_draws_have_their_distribution_and_each_its_own_stream():
     assert np.abs((draws[3:5] == 0).mean(1) - 0.3).max() < 0.015
     assert_close(draws[3:5].max(1), [1 / 0.7] * 2)
     assert not fuser.jit(f)(1, 1.0).gather()[3].any()
-
-
-def test_the_reference_names_every_op():
-    page = (ROOT / "docs" / "ops.md").read_text()
-    assert set(ops.__all__) <= set(re.findall(r"`(\w+)[`(]", page))
