@@ -16,6 +16,7 @@ from fuser_dist.ops.pointwise import Copy
 from fuser_dist.ops.slicing import Concat
 
 BARRIERS = (Kind.LIBRARY, Kind.COLLECTIVE)
+_MOST_NESTED = 64  # concatenations that one need travels through
 
 
 class Arrangement(Builder):
@@ -77,7 +78,7 @@ class Arrangement(Builder):
             tensor = tensor.node.inputs[0]
         return tensor, views[::-1]
 
-    def _request(self, tensor: Tensor, place: Place) -> dict[Tensor, Place] | None:
+    def _request(self, tensor: Tensor, place: Place, nested: int = 0) -> dict[Tensor, Place] | None:
         """The places that producers must write to for `tensor` to lie at `place`, if they can."""
         base, views = self._base(tensor)
         layout: Layout | None = place.layout
@@ -91,15 +92,15 @@ class Arrangement(Builder):
         ):
             return None
         place = place._replace(layout=layout)
-        return {base: place} | (self._request_parts(node, place) or {})
+        return {base: place} | (self._request_parts(node, place, nested) or {})
 
-    def _request_parts(self, node: Node, place: Place) -> dict[Tensor, Place] | None:
-        if not isinstance(node.op, Concat):
+    def _request_parts(self, node: Node, place: Place, nested: int) -> dict[Tensor, Place] | None:
+        if not isinstance(node.op, Concat) or nested == _MOST_NESTED:
             return None
         axis, found = node.op.axis, dict[Tensor, Place]()
         for part, start in zip(node.inputs, node.op.starts(node.inputs), strict=False):
             slot = place._replace(layout=place.layout.narrow(axis, start, part.shape[axis]))
-            request = self._request(part, slot)
+            request = self._request(part, slot, nested + 1)
             if request is None or not request.keys().isdisjoint(found):
                 return None
             found |= request

@@ -1,6 +1,7 @@
 """Picks the nodes that are computed once for each element. All others are inlined into them."""
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from fuser_dist.codegen.patterns import Pattern, compose, everywhere, operand_patterns
 from fuser_dist.codegen.segment import Root
@@ -8,6 +9,8 @@ from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ops.boundary import KernelEnd
 from fuser_dist.ops.indexing import Scatter
+from fuser_dist.ops.shape import Reshape
+from fuser_dist.ops.slicing import Concat
 
 _WORTH_SHARING = 32  # instructions: dearer values with several uses are computed once
 _WORTH_A_TABLE = 10  # instructions: dearer values are computed before they are broadcast
@@ -15,6 +18,25 @@ _STRETCH = 16
 _DEEPEST = 40
 _DEAREST = 400
 _MOST_LEAVES = 24
+_MOST_DIGITS = 4096
+
+
+class _Expression(NamedTuple):
+    """The measures of a node with all that is inlined into it."""
+
+    cost: int
+    depth: int
+    digits: int  # in an address, at worst: a reshape repeats its index for each axis
+    leaves: frozenset[Tensor]  # what it reads
+
+    @property
+    def is_too_large(self) -> bool:
+        return (
+            self.cost > _DEAREST
+            or self.depth > _DEEPEST
+            or self.digits > _MOST_DIGITS
+            or len(self.leaves) > _MOST_LEAVES
+        )
 
 
 def find_roots(
@@ -32,33 +54,44 @@ def find_roots(
             widest[tensor] = max(widest.get(tensor, 0), size)
 
     roots: dict[Node, Root] = {}
-    inline: dict[Tensor, tuple[int, int, frozenset[Tensor]]] = {}  # cost, depth, what it reads
+    inline: dict[Tensor, _Expression] = {}
     order = {node: i for i, node in enumerate(fusion.nodes)}
     for node in filter(is_generated, fusion.nodes):
-        result = node.outputs[0]
-        parts = [inline.get(t) or (0, 0, frozenset([t])) for t in dict.fromkeys(node.inputs)]
-        cost = node.op.cost + sum(part[0] for part in parts)
-        depth = 1 + max((part[1] for part in parts), default=0)
-        leaves = frozenset[Tensor]().union(*(part[2] for part in parts))
+        result, own = node.outputs[0], _expression(node, inline)
         is_root = (
             result in places
             or isinstance(node.op, KernelEnd)
             or node.op.kind in (Kind.REDUCTION, Kind.CONSTRAINED)
-            or depth > _DEEPEST
-            or cost > _DEAREST
-            or len(leaves) > _MOST_LEAVES
+            or own.is_too_large
         )
-        if not is_root and cost and node.op.kind is Kind.POINTWISE:
+        if not is_root and own.cost and node.op.kind is Kind.POINTWISE:
             shared = uses.get(result, 0) > 1 and (
-                cost > _WORTH_SHARING or _reads_more(result, leaves)
+                own.cost > _WORTH_SHARING or _reads_more(result, own.leaves)
             )
-            stretched = cost > _WORTH_A_TABLE and widest.get(result, 0) >= _STRETCH * result.size
-            is_root = shared or stretched
+            broadcast = widest.get(result, 0) >= _STRETCH * result.size
+            is_root = shared or (broadcast and own.cost > _WORTH_A_TABLE)
         if is_root:
             roots[node] = _root(node, inline, order)
         else:
-            inline[result] = cost, depth, leaves
+            inline[result] = own
     return roots
+
+
+def _expression(node: Node, inline: Mapping[Tensor, _Expression]) -> _Expression:
+    # Each part of a concatenation is a branch, nested in the next one's, with an index of its own.
+    branches = isinstance(node.op, Concat)
+    operands = node.inputs if branches else dict.fromkeys(node.inputs)
+    parts = [inline.get(t) or _Expression(0, 0, 1, frozenset([t])) for t in operands]
+    digits = max((part.digits for part in parts), default=1)
+    if isinstance(node.op, Reshape):
+        before, after = ([n for n in t.shape if n > 1] for t in (*node.inputs, *node.outputs))
+        digits *= len(before) if before != after else 1
+    return _Expression(
+        node.op.cost + sum(part.cost for part in parts),
+        (len(parts) if branches else 1) + max((part.depth for part in parts), default=0),
+        digits,
+        frozenset[Tensor]().union(*(part.leaves for part in parts)),
+    )
 
 
 def _reads_more(result: Tensor, leaves: frozenset[Tensor]) -> bool:

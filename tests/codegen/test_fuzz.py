@@ -7,15 +7,21 @@ import numpy as np
 import pytest
 
 import fuser_dist as fuser
+from fuser_dist.codegen.target import Target
 from tests.codegen.kernel_checks import on_device
 from tests.codegen.random_programs import Program
-from tests.support import mesh_of
+from tests.emulation import emulate
+from tests.support import BACKEND, mesh_of
 
 SEEDS = range(*map(int, os.environ.get("FUSER_DIST_KERNEL_SEEDS", "30").split()))
+# Small devices take, for these sizes, the schedules that real ones take for large tensors.
+TARGETS = [Target(), Target("cuda", 90, 1, 48 * 1024), Target("cuda", 80, 2, 64 * 1024)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_programs_match_pytorch(seed):
+def test_random_programs_match_pytorch(seed, monkeypatch):
+    if BACKEND == "cpu":
+        emulate(monkeypatch, TARGETS[seed % len(TARGETS)])
     program = Program(seed)
     step = fuser.jit(program.run, donate_argnames=("arguments",) * program.donates)
     arguments = [fuser.from_local(on_device(a), mesh_of(1), None) for a in program.arrays]

@@ -6,6 +6,7 @@ import pytest
 from fuser_dist import ops
 from fuser_dist.codegen.launch import Report
 from fuser_dist.codegen.target import Target
+from fuser_dist.errors import BackendError
 from tests.codegen.kernel_checks import check, normal, planned
 from tests.support import BF16
 
@@ -72,3 +73,21 @@ def test_a_kernel_with_many_constants_or_offsets():
 
     for f in (polynomials, windows):
         assert_launchable(planned(f, (8192,), dtype=np.float64), Target())
+
+
+def test_rows_beyond_32_bit_positions():
+    (scan,) = planned(ops.cumulative_sum, (2**31 + 5,))
+    assert "typedef int64 index_t" in scan.source and f"index_t({2**31 + 5})" in scan.source
+    with pytest.raises(BackendError, match="sorts rows of up to 2130706432 values"):
+        planned(ops.sort, (2**31 + 5,))
+
+
+def test_tiles_fit_a_device_with_little_shared_memory(monkeypatch):
+    small = Target("cuda", 61, 2, 48 * 1024)
+    monkeypatch.setattr("fuser_dist.frontend.jit.planned_for", lambda rank, _: (0, small))
+
+    def scattered(x, values):
+        return ops.scatter_add(x, ops.astype(values, np.int64), values, 1)
+
+    assert_launchable(planned(scattered, (64, 8192), (64, 8), dtype=np.float64), small)
+    assert_launchable(planned(lambda *x: sum(x).T, *[(8192, 2)] * 5), small)

@@ -64,16 +64,16 @@ DEVICE void select_row(const T* values, int* indices, int n, int count, int* slo
 }
 
 // Each thread scans GROUP neighbours; an odd GROUP spreads the threads over the memory banks.
-template <int X, int GROUP, typename Op, bool REVERSE, typename T>
-DEVICE void scan_row(T* values, int n, T identity, T* slots) {
-  const auto at = [&](int i) -> T& { return values[REVERSE ? n - 1 - i : i]; };
+template <int X, int GROUP, typename Op, bool REVERSE, typename T, typename Count>
+DEVICE void scan_row(T* values, Count n, T identity, T* slots) {
+  const auto at = [&](Count i) -> T& { return values[REVERSE ? n - 1 - i : i]; };
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   T carry = identity;
-  for (int start = 0; start < n; start += X * GROUP) {
+  for (Count start = 0; start < n; start += X * GROUP) {
     sync_team<X>();
-    const int first = start + threadIdx.x * GROUP, last = first + GROUP < n ? first + GROUP : n;
+    const Count first = start + threadIdx.x * GROUP, last = first + GROUP < n ? first + GROUP : n;
     T total = identity;
-    for (int i = first; i < last; ++i) at(i) = total = Op::of(total, at(i));
+    for (Count i = first; i < last; ++i) at(i) = total = Op::of(total, at(i));
     for (int step = 1; step < 32; step *= 2) {
       const T other = T(__shfl_up_sync(WARP, +total, step));
       if (lane >= step) total = Op::of(other, total);
@@ -87,7 +87,7 @@ DEVICE void scan_row(T* values, int n, T identity, T* slots) {
       carry = Op::of(carry, slots[other]);
     }
     if (lane) before = Op::of(before, in_warp);
-    for (int i = first; i < last; ++i) at(i) = Op::of(before, at(i));
+    for (Count i = first; i < last; ++i) at(i) = Op::of(before, at(i));
   }
   sync_team<X>();
 }

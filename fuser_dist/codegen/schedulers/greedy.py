@@ -17,6 +17,7 @@ from fuser_dist.codegen.schedulers.rows import combine_along_x
 from fuser_dist.codegen.segment import Level
 from fuser_dist.codegen.sweep import Task, Work, ceil_div, do_lanes, power_of_two
 from fuser_dist.codegen.values import Value, identity_literal, value_type
+from fuser_dist.errors import BackendError
 from fuser_dist.ir.dtypes import INT32, DType, compute_dtype
 from fuser_dist.ir.index import ZERO, Index, unflatten
 from fuser_dist.ir.nodes import Kind, Node, Tensor
@@ -26,6 +27,7 @@ from fuser_dist.ops.sorting import Scan, Sort
 
 ITEMS = 8  # of one thread, until a block is full
 MOST_THREADS = 1024
+LONGEST_SORT = 2**31 - 2**24  # its positions have 32 bits
 MOST_SELECTED = 64  # a top-k up to here takes its values one by one, and does not sort
 
 
@@ -113,10 +115,16 @@ class _Kernel:
             group = min(ceil_div(length, x), 2 * ITEMS) | 1
             options = f"{x}, {group}, {op.combine.capitalize()}, {str(op.reverse).lower()}"
             identity, slots = identity_literal(op.combine, dtype), self._array(dtype, 32)
-            routines.append(f"scan_row<{options}>({values}, {length}, {identity}, {slots});")
+            routines.append(
+                f"scan_row<{options}>({values}, index_t({length}), {identity}, {slots});"
+            )
             self._define(node.outputs[0], element(values, ctype, column))
             return
         assert isinstance(op, Sort)
+        if length > LONGEST_SORT:
+            raise BackendError(
+                f"a GPU sorts rows of up to {LONGEST_SORT} values, got {length}", node.site.line
+            )
         selects = op.count <= MOST_SELECTED and op.count * 2 <= length
         indices = self._array(INT32, op.count if selects else length)
         call = f"_row<{x}, {str(op.descending).lower()}>({values}, {indices}, {length}"

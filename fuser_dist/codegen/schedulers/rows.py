@@ -110,9 +110,8 @@ class _Kernel:
         self.persistent = bool(program.sums) or shape.stages > 1
         self.groups = ceil_div(program.rows, shape.across)
         if self.persistent:
-            self.groups = min(
-                self.groups, shape.resident * job.target.multiprocessors // self.cluster
-            )
+            at_once = shape.resident * job.target.multiprocessors // self.cluster
+            self.groups = min(self.groups, max(at_once, 1))
         self.split = shape.parts > self.cluster
         self.unfinished = program.totals if self.split else program.sums
         self.partial_shape = (

@@ -26,6 +26,7 @@ from fuser_dist.codegen.sweep import (
     widest,
 )
 from fuser_dist.codegen.values import Value, value_type
+from fuser_dist.ir.dtypes import compute_dtype
 from fuser_dist.ir.index import ZERO, Index, reindex, unflatten
 from fuser_dist.ir.nodes import Node
 from fuser_dist.mesh.parallel_type import ParallelType as P
@@ -84,7 +85,10 @@ def _tiles(job: Job, node: Node) -> _Tiles:
     rows, width = math.prod(op.shape) // targets // columns, min(power_of_two(columns), WIDEST)
     wanted = ceil_div(16 * job.target.multiprocessors, rows * ceil_div(columns, width))
     filling = max(32 // width, power_of_two(ceil_div(targets, wanted)))
-    return _Tiles(rows, targets, columns, min(TILE // width, power_of_two(targets), filling), width)
+    area = min(
+        TILE, job.target.shared_bytes // (WARPS * compute_dtype(node.outputs[0].dtype).itemsize)
+    )
+    return _Tiles(rows, targets, columns, min(area // width, power_of_two(targets), filling), width)
 
 
 def _epilogue(job: Job, node: Node, tiles: _Tiles, lanes: int) -> tuple[Indexer, Work]:

@@ -140,7 +140,8 @@ class _Side:
 def schedule(job: Job, tiling: Tiling) -> Code:
     shape, along, across, crossings = tiling
     size, held = math.prod(shape), sum(compute_dtype(c.dtype).itemsize for c in crossings)
-    area = min(TILE, power_of_two(MOST_SHARED // held + 1) // 2)
+    room = min(MOST_SHARED, job.target.shared_bytes * 2 // 3)  # padding adds up to a half
+    area = min(TILE, power_of_two(room // held + 1) // 2)
 
     def is_aligned(c: Crossing, width: int) -> bool:
         steps = [c.offset, *(s for axis, s in enumerate(c.strides) if axis != across)]
