@@ -12,8 +12,7 @@ from fuser_dist.codegen.job import Job, element_at
 from fuser_dist.codegen.launch import Code
 from fuser_dist.codegen.loop_nest import LoopNest
 from fuser_dist.codegen.printer import Printer
-from fuser_dist.codegen.schedulers.row_program import Total
-from fuser_dist.codegen.schedulers.rows import combine_along_x
+from fuser_dist.codegen.schedulers.totals import Total, combine_along_x
 from fuser_dist.codegen.segment import Level
 from fuser_dist.codegen.sweep import Task, Work, ceil_div, do_lanes, power_of_two
 from fuser_dist.codegen.values import Value, identity_literal, value_type

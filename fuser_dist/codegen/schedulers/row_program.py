@@ -1,48 +1,22 @@
 """`RowProgram`: a segment that reduces rows, as sweeps over a row with reductions between them."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from fuser_dist.codegen.indexer import Store
+from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer, Store
 from fuser_dist.codegen.job import Job, element_at
 from fuser_dist.codegen.patterns import Pattern, size_of
+from fuser_dist.codegen.schedulers.totals import Total
 from fuser_dist.codegen.segment import Level
-from fuser_dist.codegen.sweep import Task, Work, is_early_load
-from fuser_dist.codegen.values import LANE, Packed, Value, identity_literal, reachable, value_type
+from fuser_dist.codegen.sweep import Work, is_early_load, large_accesses, widest
+from fuser_dist.codegen.values import LANE, Packed, Value, reachable
 from fuser_dist.ir.dtypes import DType, compute_dtype
 from fuser_dist.ir.index import Index, unflatten
 from fuser_dist.ir.nodes import Node
 from fuser_dist.ops.reduction import Reduce
 
 MOVING = {"row", "column"}
-
-
-class Total(NamedTuple):
-    """A reduction's running result."""
-
-    name: str
-    node: Node
-    operand: Value
-
-    @property
-    def dtype(self) -> DType:
-        return compute_dtype(self.node.outputs[0].dtype)
-
-    @property
-    def ctype(self) -> str:
-        return value_type(self.dtype)
-
-    @property
-    def operator(self) -> str:
-        return str(self.node.op.combine).capitalize()  # type: ignore[attr-defined]
-
-    @property
-    def identity(self) -> str:
-        return identity_literal(self.operator.lower(), self.dtype)
-
-    def task(self, subscript: str = "", condition: str = "") -> Task:
-        own = self.name + subscript
-        return Task(f"{condition}{own} = {self.operator}::of({own}, {{0}});", self.operand)
+_NARROWEST_ACCESS = 4  # bytes
+_SHORTEST_SKEWED = 2048
 
 
 class RowProgram:
@@ -154,3 +128,50 @@ class RowProgram:
                     self.loads.append(value)
                 elif is_early_load(value, {"row"}) and "column" not in value.loops:
                     self.of_the_row.append(value)
+
+
+def choose_program(
+    job: Job, space: Pattern, partials: Mapping[Node, int], after_workers: bool
+) -> RowProgram:
+    """Picks the direction of the vectors and their width."""
+    outer = _runs_across_rows(job, space, partials)
+    fixed = after_workers and not outer  # the number of columns is known only at launch
+
+    def attempt(width: int) -> tuple[Indexer, RowProgram]:
+        program = RowProgram(job, space, outer, width, partials)
+        return program.indexer, program
+
+    size = size_of(space) * size_of(space, False)
+    _, program = widest(attempt, size, lambda w: size_of(space, outer) % w == 0 and not fixed)
+    return program if outer or partials else _skewed(job, space, program)
+
+
+def _runs_across_rows(job: Job, space: Pattern, partials: Mapping[Node, int]) -> bool:
+    """Whether more of the memory is contiguous from row to row than along a row."""
+    if size_of(space) == 1 or (Level.COLUMN in job.segment.frame.levels and not partials):
+        return False
+    indexer = RowProgram(job, space, False, 1, partials).indexer
+    votes = sum(
+        access.dtype.itemsize * (("row" in atom.loops) - ("column" in atom.loops))
+        for access in large_accesses(indexer, size_of(space) * size_of(space, False))
+        for atom, stride in access.address.terms.items()
+        if abs(stride) == 1 and "column" in access.address.loops
+    )
+    return votes > 0 if votes else space[-1][1]
+
+
+def _skewed(job: Job, space: Pattern, plain: RowProgram) -> RowProgram:
+    """Where long rows of odd length would move two bytes at a time, vectors may straddle them."""
+    length, size = size_of(space, False), size_of(space) * size_of(space, False)
+    smallest = min((load.packed.dtype.itemsize for load in plain.loads if load.packed), default=8)
+    width = min(VECTOR_BYTES // smallest, 8)
+    narrow = plain.indexer.width * smallest < _NARROWEST_ACCESS and length >= _SHORTEST_SKEWED
+    if not narrow or plain.sums or size % width or length % width == 0:
+        return plain
+    program = RowProgram(job, space, False, width, {})
+    # A guarded tensor holds only some of the rows, and its last vector could reach past its end.
+    unfit = any(
+        access.lane_by_lane or (access.guarded and "column" in access.address.loops)
+        for access in program.indexer.accesses
+    )
+    return plain if unfit else program

@@ -7,31 +7,25 @@ them. So every sum has a fixed order.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer
 from fuser_dist.codegen.job import Job
 from fuser_dist.codegen.launch import Code, Launch, Workers
 from fuser_dist.codegen.loop_nest import LoopNest
 from fuser_dist.codegen.patterns import Pattern, size_of
 from fuser_dist.codegen.printer import Printer
-from fuser_dist.codegen.schedulers.row_program import MOVING, RowProgram, Total
+from fuser_dist.codegen.schedulers.row_program import MOVING, choose_program
 from fuser_dist.codegen.schedulers.row_shape import Hold, Rows, choose_shape
-from fuser_dist.codegen.segment import Level
+from fuser_dist.codegen.schedulers.totals import OverY, Total, combine_along_x
 from fuser_dist.codegen.sweep import (
     Work,
     ceil_div,
     do_lanes,
-    large_accesses,
     load_ahead,
     vector_loads,
-    widest,
 )
 from fuser_dist.codegen.values import LANE, Packed, Value
 from fuser_dist.ir.nodes import Node
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
-_NARROWEST_ACCESS = 4  # bytes
-_SHORTEST_SKEWED = 2048
-_BYTES_OVER_Y = 32 * 1024  # of shared memory, for the totals of one type
 _MOST_SQUEEZED = 64  # nodes: a longer program gets all the registers it wants
 
 
@@ -48,54 +42,12 @@ def schedule(job: Job) -> Code:
     return Code((launch, second.launch("reduction")), scratch)
 
 
-def _runs_across_rows(job: Job, space: Pattern, partials: Mapping[Node, int]) -> bool:
-    """Whether more of the memory is contiguous from row to row than along a row."""
-    if size_of(space) == 1 or (Level.COLUMN in job.segment.frame.levels and not partials):
-        return False
-    indexer = RowProgram(job, space, False, 1, partials).indexer
-    votes = sum(
-        access.dtype.itemsize * (("row" in atom.loops) - ("column" in atom.loops))
-        for access in large_accesses(indexer, size_of(space) * size_of(space, False))
-        for atom, stride in access.address.terms.items()
-        if abs(stride) == 1 and "column" in access.address.loops
-    )
-    return votes > 0 if votes else space[-1][1]
-
-
-def _skewed(job: Job, space: Pattern, plain: RowProgram) -> RowProgram:
-    """Where long rows of odd length would move two bytes at a time, vectors may straddle them."""
-    length, size = size_of(space, False), size_of(space) * size_of(space, False)
-    smallest = min((load.packed.dtype.itemsize for load in plain.loads if load.packed), default=8)
-    width = min(VECTOR_BYTES // smallest, 8)
-    narrow = plain.indexer.width * smallest < _NARROWEST_ACCESS and length >= _SHORTEST_SKEWED
-    if not narrow or plain.sums or size % width or length % width == 0:
-        return plain
-    program = RowProgram(job, space, False, width, {})
-    # A guarded tensor holds only some of the rows, and its last vector could reach past its end.
-    unfit = any(
-        access.lane_by_lane or (access.guarded and "column" in access.address.loops)
-        for access in program.indexer.accesses
-    )
-    return plain if unfit else program
-
-
 class _Kernel:
     def __init__(
         self, job: Job, space: Pattern, partials: Mapping[Node, int], after_workers: bool = False
     ) -> None:
-        outer = _runs_across_rows(job, space, partials)
-
-        def attempt(width: int) -> tuple[Indexer, RowProgram]:
-            program = RowProgram(job, space, outer, width, partials)
-            return program.indexer, program
-
-        size = size_of(space) * size_of(space, False)
-        fixed = after_workers and not outer  # the number of columns is known only at launch
-        indexer, program = widest(
-            attempt, size, lambda w: size_of(space, outer) % w == 0 and not fixed
-        )
-        program = program if outer or partials else _skewed(job, space, program)
-        indexer = program.indexer
+        program = choose_program(job, space, partials, after_workers)
+        indexer, outer = program.indexer, program.outer
         self.job, self.indexer, self.program, self.out = job, indexer, program, Printer(indexer)
         loaded = [load.packed.nbytes for load in program.loads if load.packed]
         held = loaded + [packed.nbytes for kept in program.kept for packed in kept.values()]
@@ -118,7 +70,7 @@ class _Kernel:
             (shape.parts, size_of(space)) if self.split else (self.groups, size_of(space, False))
         )
         self.along, self.across = ("y", "x") if outer else ("x", "y")
-        self._arrays_over_y: dict[str, list[str]] = {}
+        self._over_y = OverY(self.out)
         self.rows = indexer.number(program.rows)
         self.length = size_of(space, False)
         indexer.reads_once = problem.only_reads and problem.may_split and not job.in_place
@@ -140,7 +92,7 @@ class _Kernel:
             *(["announce_to_cluster();"] if self.cluster > 1 else []),
         )
         for total in program.sums:
-            self._start(total, shape.items, self.indexer.width)
+            out.line(*total.start(shape.items, self.indexer.width))
         fetched = {
             load: self._slots(load.packed, shape.stages)
             for load in program.loads
@@ -240,16 +192,6 @@ class _Kernel:
                         out.line(f"fetch({slot.format(stage)}, {out.name(load.operands[0])});")
         out.line("close_copies();")
 
-    def _start(self, total: Total, *extents: int) -> None:
-        out, counters = self.out, "ab"[: len(extents)]
-        out.line(f"{total.ctype} {total.name}{''.join(f'[{n}]' for n in extents)};")
-        loops = "".join(
-            f"\n#pragma unroll\nfor (int {c} = 0; {c} < {n}; ++{c})"
-            for c, n in zip(counters, extents, strict=True)
-        )
-        subscripts = "".join(f"[{c}]" for c in counters)
-        out.line(*f"{loops} {total.name}{subscripts} = {total.identity};".strip().split("\n"))
-
     def _row(self, fetched: Mapping[Value, str]) -> None:
         out, indexer, shape, program = self.out, self.indexer, self.shape, self.program
         if shape.hold is Hold.REGISTERS:
@@ -265,7 +207,7 @@ class _Kernel:
             out.stand_ins[load] = indexer.make(form, load.ctype, loops=MOVING)
         for stage, work in enumerate(program.sweeps):
             for total in program.totals_of(stage):
-                self._start(total, *[indexer.width] * program.outer)
+                out.line(*total.start(*[indexer.width] * program.outer))
             self._sweep(work, program.kept[stage] if shape.hold is not Hold.NOWHERE else {})
             self._combine(program.totals_of(stage))
 
@@ -322,15 +264,6 @@ class _Kernel:
             return
         out.line(*combine_along_x(out, totals, shape.along, shape.across, self.cluster))
 
-    def _over_y(self, total: Total, array: str, x: int, y: int) -> None:
-        """It starts with a barrier, so past the first few, totals take turns in one array."""
-        out, width = self.out, self.indexer.width
-        nbytes = y * x // max(x, 32) * x * width * total.dtype.itemsize
-        arrays = self._arrays_over_y.setdefault(total.ctype, [])
-        if len(arrays) * nbytes < _BYTES_OVER_Y:
-            arrays.append(out.shared(total.ctype, nbytes))
-        out.line(f"over_y<{total.operator}, {x}, {y}, {width}>({array}, {arrays[-1]});")
-
     def _write_sums(self) -> None:
         out, indexer, shape, program = self.out, self.indexer, self.shape, self.program
         at = indexer.variable("worker", self.groups) * self.partial_shape[1] + program.column
@@ -344,25 +277,3 @@ class _Kernel:
         if stores:
             with out.scope("if (threadIdx.y == 0)"), self._items(of_a_row=False):
                 do_lanes(out, Work(stores))
-
-
-def combine_along_x(
-    out: Printer, totals: Sequence[Total], x: int, y: int, cluster: int = 1
-) -> list[str]:
-    """The statements that give the `x` threads of each row, in each block, the row's totals.
-
-    Successive rows use two sets of slots in `turn`, so one barrier for each is enough.
-    """
-    warps, before, after = ceil_div(x, 32), [], []
-    for total in totals:
-        name, count = total.name, warps * cluster
-        before.append(f"{name} = over_lanes<{total.operator}, 1, {min(x, 32)}>({name});")
-        if count > 1:
-            slots = out.shared(total.ctype, 2 * y * count * total.dtype.itemsize)
-            slots += f" + (turn * {y} + threadIdx.y) * {count}"
-            before.append(
-                f"post<{warps}, {cluster}>({slots}, {name}, {'part' if cluster > 1 else 0});"
-            )
-            after.append(f"{name} = collect<{total.operator}, {count}>({slots}, {total.identity});")
-    barrier = "sync_cluster();" if cluster > 1 else "__syncthreads();"
-    return [*before, barrier, *after] if after else before

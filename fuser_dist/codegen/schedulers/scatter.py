@@ -15,7 +15,7 @@ from fuser_dist.codegen.job import Job
 from fuser_dist.codegen.launch import Code
 from fuser_dist.codegen.loop_nest import LoopNest
 from fuser_dist.codegen.printer import Printer
-from fuser_dist.codegen.schedulers.row_program import Total
+from fuser_dist.codegen.schedulers.totals import Total
 from fuser_dist.codegen.sweep import (
     Work,
     ceil_div,
