@@ -7,7 +7,7 @@ from fuser_dist import ops
 from fuser_dist.codegen.launch import Report
 from fuser_dist.codegen.target import Target
 from fuser_dist.errors import BackendError
-from tests.codegen.kernel_checks import check, normal, planned
+from tests.codegen.kernel_checks import body, check, normal, planned
 from tests.support import BF16
 
 TARGETS = [Target(), Target("cuda", 80, 108, 163 * 1024), Target("cuda", 86, 84, 99 * 1024)]
@@ -91,3 +91,16 @@ def test_tiles_fit_a_device_with_little_shared_memory(monkeypatch):
 
     assert_launchable(planned(scattered, (64, 8192), (64, 8), dtype=np.float64), small)
     assert_launchable(planned(lambda *x: sum(x).T, *[(8192, 2)] * 5), small)
+
+
+def test_a_long_row_with_nothing_to_hold_is_not_unrolled():
+    def centred(xp):
+        def f(slope, ramp):
+            x = slope * ramp
+            return x - xp.mean(x, axis=1, keepdims=True)
+
+        return f
+
+    (kernel,) = planned(centred(ops), (512, 1), (1, 4_000_000))
+    assert "first +=" in body(kernel)
+    check(centred(ops), centred(np), normal(3, 1), normal(1, 40_000))

@@ -111,6 +111,8 @@ def _clusters(target: Target) -> list[int]:
 def _in_shared(rows: Rows, target: Target) -> RowShape | None:
     """Blocks that share a multiprocessor take turns to load and to compute. Two are much better
     than one; a third is worth more blocks in a cluster, but not having a cluster at all."""
+    if not rows.held:
+        return None  # any length would fit, and all of it would be unrolled
     choices = [(parts, sharing) for parts in _clusters(target) for sharing in (3, 2, 1)]
     choices.sort(key=lambda choice: (choice[1] == 1, choice[0] > 1, -choice[1]))
     for parts, sharing in choices:
