@@ -1,6 +1,7 @@
 """`CudaBackend`: one rank's GPU, its memory, its streams and its libraries."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -52,6 +53,7 @@ class CudaBackend:
         self.functions = Functions(self.target)
         self.transfer_stream = cupy.cuda.Stream(non_blocking=True, priority=-100)
         self.capture_stream = cupy.cuda.Stream(non_blocking=True)
+        self.launching = threading.Lock()  # plans share streams, handles and descriptors
         self.link_seconds: LinkSeconds | None = None
         self.recording: list[tuple[Step, Any, Any]] | None = None
 

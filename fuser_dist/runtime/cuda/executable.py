@@ -1,7 +1,6 @@
 """`CudaExecutable`: a plan's steps on the caller's stream and a communication stream."""
 
 import struct
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
@@ -81,7 +80,6 @@ class CudaExecutable:
             else None
         )
         self._graphs = Graphs()
-        self._lock = threading.Lock()
         self._events = {
             step: cupy.cuda.Event(disable_timing=True)
             for step in plan.steps
@@ -115,7 +113,7 @@ class CudaExecutable:
         allocate, world = backend.allocate, backend.world
         results = [allocate(nbytes) for nbytes in self.plan.memory.result_bytes]
         scratch = self._own_scratch or allocate(self.scratch_bytes)
-        with self._lock:
+        with backend.launching:
             if numbers:
                 if stream.ptr and stream.is_capturing():
                     raise BackendError("inside your own CUDA graph, pass numbers as 0-d arrays")
