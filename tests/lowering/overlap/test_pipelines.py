@@ -133,7 +133,7 @@ def test_a_stream_axis_set_by_hand_chunks_gemm_and_collective(ranks, rows, specs
         a, b = (fuser.shard(array, mesh, spec) for array, spec in zip(arrays, specs, strict=False))
         assert_matches(fuser.jit(product)(a, b), np.matmul(*wide(arrays)))
         assert chunks_of(fuser.jit(product, overlap=False).plan(a, b)) == [(kind, 1)]
-        return fuser.jit(product).plan(a, b)
+        return fuser.jit(product).plan(a, b, backend="cpu")  # on cuda, one row is no GEMM
 
     plan = run_ranks(ranks, run)[0]
     assert chunks_of(plan) == [(kind, 3)]
