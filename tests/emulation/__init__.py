@@ -132,7 +132,7 @@ class EmulatedExecutable(CpuExecutable):
 def emulate(patch, target=None):
     """Makes the `cpu` backend load and run `cuda` plans, through a pytest MonkeyPatch."""
     target = target or Target("cuda")
-    # A property, so that it also hides the target that each backend gives itself.
-    fixed = property(lambda _: target, lambda *_: None)
+    # A property hides the target that each backend gives itself, which outlasts the patch.
+    fixed = property(lambda _: target, lambda backend, own: vars(backend).update(target=own))
     patch.setattr(CpuBackend, "target", fixed, raising=False)
     patch.setattr(CpuBackend, "load", lambda *given: EmulatedExecutable(*given))
