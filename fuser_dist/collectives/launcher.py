@@ -23,6 +23,7 @@ _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_PROCESS = "FUSER_DIST_RANK_PID"
 _START_SECONDS = 5  # what MPI may need to start once all ranks are there
 _ending = threading.Lock()
+exit_process = os._exit  # as it is before a rank hooks it
 
 
 def launched_size() -> int:
@@ -116,4 +117,4 @@ class Job:
             if not self._mpi.Is_finalized():
                 self._mpi.COMM_WORLD.Abort(status)
         finally:
-            os._exit(status)
+            exit_process(status)

@@ -3,12 +3,13 @@
 import atexit
 import os
 import sys
+import threading
 import traceback
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from fuser_dist.collectives.communicator import EXITING, Communicator, set_world
-from fuser_dist.collectives.launcher import launched_size, start_mpi
+from fuser_dist.collectives.launcher import exit_process, launched_size, load_mpi, start_mpi
 from fuser_dist.collectives.mpi import MpiNetwork
 from fuser_dist.errors import BackendError, RankError
 
@@ -38,6 +39,16 @@ class _Departure:
         self.previous_hook, sys.excepthook = sys.excepthook, self.fail
         atexit.register(self.leave)
         network.before_finalize(self.leave)
+        os._exit = self.exit_at_once
+
+    def exit_at_once(self, status: int) -> NoReturn:
+        """`os._exit` runs no hook, and MPICH may then report the killed job as a success."""
+        if not self.left and os.getpid() == self.pid:
+            if status or threading.current_thread() is not threading.main_thread():
+                self.network.job.fail(f"rank {self.world.rank} called os._exit({status})")
+            self.leave()
+            load_mpi().Finalize()
+        exit_process(status)
 
     def fail(self, kind: type[BaseException], error: BaseException, trace: Any) -> None:
         is_rank = os.getpid() == self.pid

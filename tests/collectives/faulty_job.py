@@ -60,7 +60,7 @@ if meets("exit"):
 if meets("killed"):
     os.kill(os.getpid(), signal.SIGKILL)
 if meets("vanish"):
-    os._exit(0)
+    os._exit(int(sys.argv[2]))
 if meets("frozen"):
     os.kill(os.getpid(), signal.SIGSTOP)
 if meets("stuck") or meets("interrupted"):
@@ -88,6 +88,8 @@ if fault == "finalize":
 
     MPI.Finalize()
     time.sleep(0.3)
+if fault == "all vanish":
+    os._exit(0)
 if meets("outlast"):
     time.sleep(float(os.environ["FUSER_DIST_TIMEOUT"]) + 2)
     print("saved", flush=True)

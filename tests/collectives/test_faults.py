@@ -47,9 +47,16 @@ def test_a_rank_exits(launcher, how):
 
 
 @each_launcher
-@pytest.mark.parametrize("how", ["killed", "vanish"])
-def test_a_rank_dies_without_a_word(launcher, how):
-    failed(launcher, how)
+def test_a_rank_dies_without_a_word(launcher):
+    failed(launcher, "killed")
+
+
+@each_launcher
+def test_a_rank_skips_its_exit_hooks(launcher):
+    assert "rank 2 has exited, but rank 0 needs it" in failed(launcher, "vanish", "0")
+    assert "rank 2 called os._exit(3)" in failed(launcher, "vanish", "3")
+    status, output = launcher.run(3, JOB, "all vanish")
+    assert status == 0, output
 
 
 @each_launcher
