@@ -71,7 +71,7 @@ def _greedy(roots: Sequence[Root], constrained: Sequence[Root]) -> Frame:
 def _frame(roots: Sequence[Root], space: Pattern, any_width: bool = False) -> Frame:
     """Each root's level, if all read each other only at their own row and column."""
     frame = Frame(space, ())
-    full = frame.rows * frame.columns
+    full = frame.size
     levels: dict[Tensor, Level] = {}
     reduced: set[Tensor] = set()  # what depends on a reduction of its row
     feeds_back = False

@@ -56,7 +56,7 @@ class Indexer(Values):
         self.reads_once = False
         # A dense address, and another form of it that shows where its vectors start.
         self.realigned: tuple[Index, Index] | None = None
-        self._iterations = segment.frame.rows * segment.frame.columns
+        self._iterations = segment.frame.size
         self._in_place = in_place
         self._numbers = {node: i for i, node in enumerate(segment.nodes)}
         self._guard: Value | None = None

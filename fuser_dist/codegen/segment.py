@@ -67,6 +67,10 @@ class Frame(NamedTuple):
     def columns(self) -> int:
         return size_of(self.space, False)
 
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
     def with_columns(self, columns: int) -> Pattern:
         if columns == self.columns:
             return self.space

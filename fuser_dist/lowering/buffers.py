@@ -1,5 +1,6 @@
 """Buffers, and the places of tensors in them."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -37,6 +38,11 @@ class Place(NamedTuple):
     @staticmethod
     def new(layout: Layout, dtype: DType, role: Role = Role.TEMPORARY) -> "Place":
         return Place(Buffer(role, layout.span[1] * dtype.itemsize), layout, dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """Of its elements, however they lie."""
+        return math.prod(self.layout.shape) * self.dtype.itemsize
 
     @property
     def start(self) -> int:

@@ -100,9 +100,7 @@ def _in_place_transfers(steps: Sequence[Step], rank: int) -> dict[Buffer, tuple[
         if routine not in ("allreduce", "allgather"):
             continue
         source, result = (place.buffer for place in start.places)
-        fills = all(
-            p.buffer.nbytes == math.prod(p.layout.shape) * p.dtype.itemsize for p in start.places
-        )
+        fills = all(p.buffer.nbytes == p.nbytes for p in start.places)
         private = transfers[source] == transfers[result] == 1 and result.role is not Role.INPUT
         spent = routine == "allgather" or last_read[source] is start
         own = start.transfer.group.index(rank) * source.nbytes if routine == "allgather" else 0

@@ -51,7 +51,7 @@ def _overwrite_dead(steps: Sequence[Work]) -> list[Work]:
         work = step.work if isinstance(step, Kernel) else None
         if not isinstance(work, Segment) or work.scheduler == "greedy":
             continue
-        size, reads = work.frame.rows * work.frame.columns, Counter(p.buffer for p in step.reads)
+        size, reads = work.frame.size, Counter(p.buffer for p in step.reads)
         dead = [
             place
             for tensor, place in zip(work.inputs, step.reads, strict=True)

@@ -1,6 +1,7 @@
 """The steps that an executor replays."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from fuser_dist.codegen.launch import Launch
@@ -38,7 +39,7 @@ class Kernel:
     def is_library(self) -> bool:
         return isinstance(self.work, Node)
 
-    @property
+    @cached_property
     def label(self) -> str:
         """What it computes, in a few words."""
         if isinstance(self.work, Node):

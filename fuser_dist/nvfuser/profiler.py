@@ -1,6 +1,5 @@
 """`PythonProfiler`: the kernels and collectives of one execution, and their times."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -108,7 +107,7 @@ class ProfiledJitted(Jitted):
 
 
 def _bytes(places: Sequence[Place]) -> int:
-    return sum(math.prod(place.layout.shape) * place.dtype.itemsize for place in places)
+    return sum(place.nbytes for place in places)
 
 
 def _kernel_profiles(plan: Plan, steps: Sequence[tuple[Step, float, float]]) -> list[KernelProfile]:

@@ -61,10 +61,7 @@ class RowProgram:
                     )
                 total = Total(f"total{len(self.totals) + len(self.sums)}", node, operand)
                 (self.totals if level is Level.ROW else self.sums).append(total)
-                name, loops = (
-                    (f"{total.name}[{LANE}]", ["row", LANE]) if outer else (total.name, ["row"])
-                )
-                value = indexer.named(name, loops, operand.stage + 1)
+                value = self.result_of(total)
             if level is Level.ROW:
                 self.row_stores += indexer.define(result, unflatten(row, result.shape), value)
             elif level is Level.ELEMENT:
@@ -92,6 +89,13 @@ class RowProgram:
         column = indexer.as_index(value, length)
         indexer.realigned = row * length + column, row * length // width * width + place
         return column
+
+    def result_of(self, total: Total) -> Value:
+        """A total once its sweep is over. Where the lanes are rows, each has its own."""
+        name, loops = (
+            (f"{total.name}[{LANE}]", ["row", LANE]) if self.outer else (total.name, ["row"])
+        )
+        return self.indexer.named(name, loops, total.operand.stage + 1)
 
     def totals_of(self, stage: int) -> list[Total]:
         return [total for total in self.totals if total.operand.stage == stage]

@@ -59,7 +59,7 @@ class _Kernel:
         )
         shape = self.shape = choose_shape(problem, job.target)
         self.cluster = shape.parts if shape.clustered else 1
-        self.persistent = bool(program.sums) or shape.stages > 1
+        self.persistent = bool(program.sums)
         self.groups = ceil_div(program.rows, shape.across)
         if self.persistent:
             at_once = shape.resident * job.target.multiprocessors // self.cluster
@@ -214,11 +214,8 @@ class _Kernel:
         stores = program.row_stores
         if self.split:
             at = indexer.variable("part", shape.parts) * self.partial_shape[1] + program.row
-            subscript, loops = (f"[{LANE}]", ["row", LANE]) if program.outer else ("", ["row"])
             stores = [
-                indexer.store(
-                    place, total.dtype, at, 0, indexer.named(total.name + subscript, loops)
-                )
+                indexer.store(place, total.dtype, at, 0, program.result_of(total))
                 for place, total in enumerate(program.totals, self.job.first_scratch)
             ]
         leads = f"threadIdx.{self.along} == 0" + " && part == 0" * (self.cluster > 1)

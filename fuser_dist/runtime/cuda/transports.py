@@ -1,7 +1,6 @@
 """What carries a transfer between GPUs: NCCL, the host, or nothing when one rank runs alone."""
 
 import ctypes
-import math
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -52,10 +51,7 @@ class Transport(Protocol):
 
 
 def spans(places: Sequence[Place], slots: Sequence[int]) -> list[Span]:
-    return [
-        (slots[p.buffer.slot] + p.start, math.prod(p.layout.shape) * p.dtype.itemsize)
-        for p in places
-    ]
+    return [(slots[p.buffer.slot] + p.start, p.nbytes) for p in places]
 
 
 def groups_of(starts: Sequence[Start], exchanges: bool, size: int) -> list[tuple[int, ...]]:
