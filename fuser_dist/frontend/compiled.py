@@ -1,13 +1,14 @@
 """`Compiled`: a traced program, loaded on one rank for one signature."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fuser_dist.codegen.target import Target, current_rates
 from fuser_dist.collectives.communicator import Intent, digest
-from fuser_dist.errors import RankError, TraceError, user_line
+from fuser_dist.errors import TraceError, user_line
 from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray, Storage
 from fuser_dist.frontend.array_type import ArraySpec, ArrayType, array_type
@@ -18,7 +19,6 @@ from fuser_dist.frontend.tracing import Traced
 from fuser_dist.lowering.pipeline import plan_rank
 from fuser_dist.lowering.plan import Plan
 from fuser_dist.mesh.spec import spell
-from fuser_dist.runtime.cpu import CpuBackend
 
 
 def plan_of(traced: Traced, rank: int, target: Target, alone: bool = False) -> Plan:
@@ -84,8 +84,11 @@ class Compiled:
         session, donated, bases, numbers = self.session, self.traced.donated, [], []
         if self.captured:
             values = values + self.captured
+        overwriting = None
         if donated:
             self._prepare_donation(values)
+            inherited = list[Any]([None] * len(values))
+            overwriting = partial(self._donate, values, inherited)
         for value in values:
             if type(value) is not ShardedArray:
                 numbers.append(value)
@@ -98,19 +101,16 @@ class Compiled:
         if self.checks:
             check_replicas(session, self.intent, self.traced.names, values)
         try:
-            memory = self.executable(bases, numbers)
+            memory = self.executable(bases, numbers, overwriting)
         except BaseException as error:
             session.world.abandon_call(error)
-            # NumPy's errors come after the call has run. A GPU's are those of an earlier call.
-            if isinstance(session.backend, CpuBackend) and not isinstance(error, RankError):
-                self._donate(values)
             raise
         # Before Python 3.12 a comprehension is a call, which is dear for a few items.
         made, arrays = [], []
         for owner, base in memory:
             made.append(Storage(session, owner, base))
         if donated:
-            made += self._donate(values)
+            made += inherited  # negative slots are those of inputs
         for own, slot in self.results:
             arrays.append(ShardedArray(own, made[slot]))
         return arrays
@@ -149,14 +149,13 @@ class Compiled:
                 )
             reach, last = max((reach, last), (high, i))
 
-    def _donate(self, values: Sequence[Any]) -> list[Any]:
-        """New storage for each donated input. Negative slots, those of inputs, index the list."""
-        line, fresh = user_line(), list[Any]([None] * len(values))
+    def _donate(self, values: Sequence[Any], inherited: list[Any]) -> None:
+        """Moves the memory of each donated input to new storage, at its position in `inherited`."""
+        line = user_line()
         for i in self.traced.donated:
             old = values[i].storage
-            fresh[i] = Storage(self.session, old.owner, old.base)
+            inherited[i] = Storage(self.session, old.owner, old.base)
             old.donated_at, old.owner = line, None
-        return fresh
 
 
 def build_results(structure: Any, outputs: Sequence[Any]) -> Any:

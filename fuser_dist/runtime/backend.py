@@ -51,10 +51,14 @@ class Block(NamedTuple):
 
 
 class Executable(Protocol):
-    def __call__(self, bases: list[int], numbers: list[Any]) -> list[tuple[Any, int]]:
+    def __call__(
+        self, bases: list[int], numbers: list[Any], overwriting: Callable[[], None] | None
+    ) -> list[tuple[Any, int]]:
         """Runs the plan, and returns the owner and the base of each of its result slots.
 
         `bases` has one entry for each input. The inputs that are Python numbers come in `numbers`.
+        A plan that overwrites inputs calls `overwriting` before its first step, and after all that
+        may refuse the run: another rank, a lack of memory, or the error of an earlier run.
         """
 
 

@@ -112,7 +112,9 @@ class CpuExecutable:
         self.number_inputs, self.link_seconds = number_inputs, backend.link_seconds
         self.constants = backend.upload(np.frombuffer(plan.memory.constants, np.uint8))
 
-    def __call__(self, bases: list[int], numbers: list[Any]) -> list[tuple[Any, int]]:
+    def __call__(
+        self, bases: list[int], numbers: list[Any], overwriting: Callable[[], None] | None
+    ) -> list[tuple[Any, int]]:
         plan, backend, world = self.plan, self.backend, self.backend.world
         world.agree(self.intent)()
         scalars = [
@@ -123,6 +125,8 @@ class CpuExecutable:
             bases[i] = block.base
         memory = [backend.allocate(n) for n in (*plan.memory.result_bytes, plan.memory.arena_bytes)]
         slots = [*bases, *(base for _, base in memory), self.constants.base]
+        if overwriting:
+            overwriting()
 
         def view(place: Place) -> np.ndarray:
             return array_at(

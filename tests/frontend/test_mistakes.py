@@ -9,7 +9,7 @@ import pytest
 import fuser_dist as fuser
 from fuser_dist import jit, ops
 from fuser_dist.testing import as_rank, run_ranks
-from tests.support import assert_matches, mesh_of
+from tests.support import BACKEND, assert_matches, mesh_of
 
 DATA = np.arange(12, dtype=np.float32).reshape(3, 4)
 MESH = mesh_of(1)
@@ -100,6 +100,28 @@ def test_an_argument_donated_to_a_call_with_a_bad_index_is_gone():
         f(x, np.array([0, 1, 9])).gather()
     with pytest.raises(fuser.TraceError, match="was donated at"):
         x.gather()
+
+
+def test_an_argument_donated_to_an_interrupted_call_is_gone(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    f, x = jit(lambda x: (x + 1) @ x.T @ x, donate_argnames="x"), fuser.shard(DATA, MESH)
+    x = f(x)
+    stepper = {"cpu": "cpu.CpuExecutable.run_kernel", "cuda": "cuda.executable.CudaExecutable._run"}
+    monkeypatch.setattr(f"fuser_dist.runtime.{stepper[BACKEND]}", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        f(x)
+    with pytest.raises(fuser.TraceError, match="was donated at"):
+        x.gather()
+
+
+def test_an_argument_donated_to_a_call_without_memory_survives():
+    f = jit(lambda x: (x + 1, ops.ones((1 << 30, 1 << 30), dtype=np.int8)), donate_argnames="x")
+    x = fuser.shard(DATA, MESH)
+    with pytest.raises({"cpu": MemoryError, "cuda": fuser.BackendError}[BACKEND]):
+        f(x)
+    assert_matches(x, DATA)
 
 
 def test_an_unknown_backend_is_named(monkeypatch):

@@ -16,7 +16,7 @@ from fuser_dist.lowering.plan import Plan
 from fuser_dist.lowering.steps import Kernel, Start, Step
 from fuser_dist.runtime.cuda.graphs import CAPTURE, DIRECT, Graphs
 from fuser_dist.runtime.cuda.kernels import GeneratedCall
-from fuser_dist.runtime.cuda.releases import capturing, release_due
+from fuser_dist.runtime.cuda.releases import captured_streams, capturing, release_unused
 from fuser_dist.runtime.cuda.transports import Transport, copy, groups_of, spans
 
 if TYPE_CHECKING:
@@ -54,11 +54,13 @@ class CudaExecutable:
         self, backend: "CudaBackend", plan: Plan, intent: Intent, number_inputs: Sequence[int]
     ) -> None:
         self.backend, self.plan, self.intent = backend, plan, intent
-        release_due()
+        with backend.world.waiting("the GPU"):
+            release_unused(_current_stream())
         self.calls = self._prepare(plan.kernels)
         self.constants = backend.upload(np.frombuffer(plan.memory.constants, np.uint8))
         if plan.memory.constants:  # later runs may be on other streams
-            _current_stream().synchronize()
+            with backend.world.waiting("the GPU"):
+                _current_stream().synchronize()
         self.arena_bytes = plan.memory.arena_bytes
         # The libraries' workspace follows the arena.
         self.scratch_bytes = self.arena_bytes + max(
@@ -70,7 +72,6 @@ class CudaExecutable:
         self._numbers: dict[int, list[Any]] = {}  # for each stream: memory, and what it holds
 
         self.communicates = bool(plan.collectives)  # as all ranks see it
-        self.overwrites = any(place.buffer.slot < len(plan.inputs) for place in plan.results)
         self.checks = any(isinstance(c, GeneratedCall) and c.checks for c in self.calls.values())
         self.transport: Transport | None = None
         self.link_seconds = backend.link_seconds
@@ -106,7 +107,9 @@ class CudaExecutable:
                     workers = call.workers
         return calls
 
-    def __call__(self, bases: list[int], numbers: list[Any]) -> list[tuple[Any, int]]:
+    def __call__(
+        self, bases: list[int], numbers: list[Any], overwriting: Callable[[], None] | None
+    ) -> list[tuple[Any, int]]:
         backend, stream = self.backend, _current_stream()
         if backend.bad_index[0]:
             backend.synchronize()
@@ -114,19 +117,23 @@ class CudaExecutable:
         results = [allocate(nbytes) for nbytes in self.plan.memory.result_bytes]
         scratch = self._own_scratch or allocate(self.scratch_bytes)
         with backend.launching:
-            if numbers:
-                if stream.ptr and stream.is_capturing():
+            if stream.ptr and stream.is_capturing():
+                captured_streams.add(stream.ptr)
+                if numbers:
                     raise BackendError("inside your own CUDA graph, pass numbers as 0-d arrays")
+            if numbers:
                 self._place_numbers(bases, numbers, stream.ptr)
             slots = (*bases, *[base for _, base in results], scratch[1], self.constants.base)
             backend.unchecked |= self.checks
             if self.communicates:
-                self._run_together(slots, stream)
+                self._run_together(slots, stream, overwriting)
                 return results
             verdict = world.agree(self.intent) if world.size > 1 else None
-            if verdict and self.overwrites:  # an argument must survive a disagreement
-                verdict()
-                verdict = None
+            if overwriting:
+                if verdict:  # an argument must survive a disagreement
+                    verdict()
+                    verdict = None
+                overwriting()
             if self._only is None or backend.recording is not None:
                 self._run(slots, stream, self._graphs.choice(slots))
             else:
@@ -150,7 +157,9 @@ class CudaExecutable:
         for offset, i in enumerate(self.number_inputs):
             bases[i] = held[1] + offset * _NUMBER_BYTES
 
-    def _run_together(self, slots: tuple[int, ...], stream: Any) -> None:
+    def _run_together(
+        self, slots: tuple[int, ...], stream: Any, overwriting: Callable[[], None] | None
+    ) -> None:
         backend, transport = self.backend, self.transport
         replays = transport is not None and transport.can_capture and backend.recording is None
         choice = self._graphs.choice(slots) if replays else DIRECT
@@ -160,6 +169,8 @@ class CudaExecutable:
             exchanges = any(isinstance(node.op, Exchange) for node in self.plan.program.nodes)
             groups = groups_of(list(self._events), exchanges, backend.world.size)
             self.transport = backend.connected(groups, self.link_seconds)
+        if overwriting:
+            overwriting()
         # NCCL connects two ranks when a collective first needs it.
         with backend.world.waiting("NCCL to connect") if transport is None else nullcontext():
             self._run(slots, stream, choice)

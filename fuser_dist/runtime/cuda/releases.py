@@ -1,7 +1,7 @@
-"""Frees what the driver and the libraries hold, at a safe time.
+"""Frees what the driver, the libraries and the memory pool hold, at a safe time.
 
-Unloading a kernel or destroying a handle may wait for the whole device, which spoils a graph that
-is being captured. The garbage collector knows nothing of that, so it only takes note.
+Freeing memory, a kernel or a handle may wait for the whole device, which spoils a graph that is
+being captured. The garbage collector knows nothing of that, so it only takes note.
 """
 
 import threading
@@ -10,9 +10,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import cupy
+
 T = TypeVar("T")
 
 capturing = threading.Lock()
+captured_streams: set[int] = set()  # a user's graph may still write to their idle blocks
 _due: deque[tuple[Callable[[Any], Any], Any]] = deque()
 
 
@@ -22,8 +25,13 @@ def owned(owner: object, handle: T, release: Callable[[T], Any]) -> T:
     return handle
 
 
-def release_due() -> None:
+def release_unused(stream: Any) -> None:
+    """Also the stream's idle blocks: as shapes grow, the pool would keep one of every size."""
+    if stream.ptr and stream.is_capturing():
+        return
     with capturing:
+        if stream.ptr not in captured_streams:
+            cupy.get_default_memory_pool().free_all_blocks(stream)
         while _due:
             release, handle = _due.popleft()
             release(handle)

@@ -72,6 +72,9 @@ class Nccl:
                 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         # Its default clusters of four blocks would find no room beside a GEMM's pairs.
         os.environ.setdefault("NCCL_CGA_CLUSTER_SIZE", "2")
+        # A graph outlives its buffers, and replays on new memory at the same addresses. NCCL
+        # would still send from the pages that it registered, or hang.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         pathfinder.load_nvidia_dynamic_lib("nccl")
         from cupy.cuda import nccl
 
