@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from fuser_dist.errors import ShapeError, TraceError
+from fuser_dist.errors import ShapeError, TraceError, public
 from fuser_dist.nvfuser import ops
 from fuser_dist.nvfuser.axes import ONE, Axis
 from fuser_dist.nvfuser.enums import DataType, stored_as
@@ -49,6 +49,7 @@ class FusionDefinition:
             return self._from_strides(*args, **kwargs)
         return self._from_shape(*args, **kwargs)
 
+    @public
     def _from_shape(
         self,
         shape: Sequence[int],
@@ -80,6 +81,7 @@ class FusionDefinition:
         self.fusion.add_input(tensor)
         return tensor
 
+    @public
     def _from_strides(
         self,
         sizes: Sequence[int],
@@ -98,6 +100,7 @@ class FusionDefinition:
         ranks = [len(order) - 1 - order.index(i) for i in range(len(order))]
         return self._from_shape(shape, [i in real or None for i in order], dtype, is_cpu, ranks)
 
+    @public
     def from_pytorch(self, tensor: Any, static_sizes: bool = False) -> TensorView:
         if tensor.ndim and tensor.is_cpu and backend_device().type != "cpu":
             raise ValueError(
@@ -106,6 +109,7 @@ class FusionDefinition:
         dtype = torch_dtype_to_nvfuser_dtype(tensor.dtype)
         return self._from_strides(tensor.shape, tensor.stride(), dtype, static_sizes)
 
+    @public
     def define_scalar(self, value: Any = None, dtype: DataType | None = None) -> Val:
         """A constant, or without a value an input."""
         if isinstance(value, DataType):
@@ -121,9 +125,11 @@ class FusionDefinition:
         result.constant = number
         return result
 
+    @public
     def define_vector(self, size: int) -> list[Val]:
         return [self.define_scalar(DataType.Int) for _ in range(size)]
 
+    @public
     def add_output(self, output: TensorView, alias_input: TensorView | None = None) -> None:
         if as_tensor(output, "add_output").fusion is not self.fusion:
             raise TraceError("add_output: the tensor belongs to another FusionDefinition")
@@ -135,6 +141,7 @@ class FusionDefinition:
         self.fusion.results.append(Output(output, alias_input))
         self.fusion.edits += 1
 
+    @public
     def execute(
         self,
         inputs: Sequence[Any],
@@ -149,6 +156,7 @@ class FusionDefinition:
         self.fec = LastExecution(results)
         return outputs
 
+    @public
     def validate(
         self,
         inputs: Sequence[Any],

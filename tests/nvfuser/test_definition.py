@@ -264,3 +264,21 @@ def test_bad_definitions_and_inputs_are_named():
             fd.execute(inputs)
     with FusionDefinition() as other, pytest.raises(RuntimeError, match="another FusionDefinition"):
         other.ops.neg(x)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda fd, x: fd.ops.sum(x, dimms=[0]), "dimms"),
+        (lambda fd, x: fd.ops.exp(x, out=x), "exp.*out"),
+        (lambda fd, x: fd.ops.add(x), "add takes 2 operands"),
+        (lambda fd, x: fd.define_tensor([3], contigity=True), "contigity.*contiguity"),
+        (lambda fd, x: fd.add_output(x, alias=x), "alias.*alias_input"),
+        (lambda fd, x: fd.execute([], devise=0), "devise.*device"),
+    ],
+)
+def test_a_call_that_does_not_fit_names_its_cause_and_line(call, cause):
+    with FusionDefinition() as fd, pytest.raises(fuser.FuserError, match=cause) as caught:
+        call(fd, fd.define_tensor([3]))
+    assert isinstance(caught.value, TypeError)
+    assert caught.value.line == f"{__file__}:{call.__code__.co_firstlineno}"

@@ -1,6 +1,9 @@
 """`fd.ops`. Each op records its result's dtype and axes, and how to trace it."""
 
 # ruff: noqa: F401
+import inspect
+
+from fuser_dist.errors import public
 from fuser_dist.nvfuser.ops.creation import full, iota, normal, rand_like, randn_like, uniform
 from fuser_dist.nvfuser.ops.indexing import (
     embedding_fwd,
@@ -60,3 +63,6 @@ from fuser_dist.nvfuser.ops.shapes import (
 )
 
 globals().update(ELEMENTWISE)
+globals().update(
+    {name: public(op) for name, op in globals().items() if inspect.isfunction(op) and op != public}
+)

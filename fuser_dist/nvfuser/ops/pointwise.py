@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from fuser_dist import ops
-from fuser_dist.errors import ShapeError
+from fuser_dist.errors import CallError, ShapeError
 from fuser_dist.ir import dtypes
 from fuser_dist.nvfuser.axes import aligned, joint_axes
 from fuser_dist.nvfuser.enums import DataType, is_floating, stored_as, unsupported
@@ -70,7 +70,7 @@ def promoting(
 ) -> Callable[..., Any]:
     def op(*operands: Any) -> Any:
         if len(operands) != count:
-            raise TypeError(f"{what} takes {count} operands, got {len(operands)}")
+            raise CallError(f"{what} takes {count} operands, got {len(operands)}")
         types, dtype = [type_of(x, what) for x in operands], promoted_type(operands, what)
         if promotion == "floating" and not is_floating(dtype):
             is_tensor = any(isinstance(x, TensorView) for x in operands)
