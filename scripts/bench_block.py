@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch._functorch.config
 import torch.nn.functional as F
-from peers import as_torch, compiled, copy_ms, least_ms
+from peers import as_torch, compiled, copy_ms, rested_ms
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuser_dist as fuser
@@ -158,11 +158,11 @@ def compare(setup: str, options: argparse.Namespace) -> None:
         for name, f in (("torch.compile", peer), ("PyTorch eager", torch_block)):
             sides[name] = torch_ways(f, (given, p), [given, *p.values()])
 
-    # The sides take turns, since the clock of a GPU at its power limit depends on what ran before.
+    # The sides take turns, since the GPU's clock drifts with its temperature.
     times = dict.fromkeys(sides, np.inf)
     for _ in range(ROUNDS):
         for name, ways in sides.items():
-            times[name] = np.minimum(times[name], [least_ms(run, 5) for run in ways])
+            times[name] = np.minimum(times[name], [rested_ms(run, 5) for run in ways])
     if not all(as_torch(a).isfinite().all() for a in (forward()[0], pullback(cotangent)[0])):
         raise SystemExit("the results are not finite, so their times mean nothing")
     times["  traffic"] = least_traffic_ms(ranks, parallel)

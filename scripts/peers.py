@@ -1,5 +1,6 @@
 """What the benchmarks against PyTorch share. Both sides are timed by `fuser.benchmark`."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,21 @@ import torch
 
 import fuser_dist as fuser
 
+REST_SECONDS = 0.05
+
 
 def least_ms(run: Callable[[], Any], runs: int = 20) -> float:
     return fuser.benchmark(run, runs).max_of_min_ms
+
+
+def rested_ms(run: Callable[[], Any], runs: int) -> float:
+    """For work that reaches the power limit. Without a rest, the side that is slower to launch
+    would leave the GPU idle for longer between runs, and so get the higher clock."""
+    times = []
+    for _ in range(runs):
+        time.sleep(REST_SECONDS)
+        times.append(fuser.benchmark(run, 1, 0).max_of_min_ms)
+    return min(times)
 
 
 def copy_ms(nbytes: int) -> float:
