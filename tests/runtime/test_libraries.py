@@ -24,6 +24,14 @@ def test_gemm_takes_any_order_without_a_copy(dtype, flips):
     assert schedulers(check(f, f, a[:, 1:], b)) == ["matmul"]
 
 
+@pytest.mark.gpu
+def test_a_weight_gradient_of_many_waves():
+    g, x = normal(2048, 6144, dtype=BF16), normal(2048, 12288, dtype=BF16)
+    rows = [0, 127, 128, 255, 256, 3000, 6143]
+    got = fuser.jit(lambda g, x: g.T @ x)(g, x).gather()
+    assert_close(got[rows], g.T[rows].astype(np.float64) @ x.astype(np.float64))
+
+
 @pytest.mark.parametrize("keeps_input", [False, True])
 def test_bias_and_gelu_are_an_epilogue(keeps_input):
     def f(x, w, b):

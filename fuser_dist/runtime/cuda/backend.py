@@ -77,7 +77,7 @@ class CudaBackend:
     def blas(self) -> Any:
         from fuser_dist.runtime.cuda.blas import Blas
 
-        return Blas(self.target.multiprocessors)
+        return Blas(self.target)
 
     @cached_property
     def attentions(self) -> Any:

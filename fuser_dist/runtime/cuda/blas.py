@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from nvmath.bindings import cublasLt as lt
 
+from fuser_dist.codegen.target import Target
 from fuser_dist.errors import BackendError
-from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES
 from fuser_dist.lowering.buffers import Place
 from fuser_dist.lowering.gemm import Gemm, leading_dimension
 from fuser_dist.lowering.steps import Kernel
@@ -27,6 +28,8 @@ _TILES = {
     if len(sides := re.findall(r"\d+", tile.name)) == 2
 }
 _EDGE_PRICE = 24  # of loading a tile's rows and columns, in elements of its area
+# Hopper runs this tile about 5% faster than its price says, and than cuBLASLt expects.
+_BEST_TILE, _BEST_TILE_DISCOUNT = (256, 128), 0.95
 _Desc, _Preference = lt.MatmulDescAttribute, lt.MatmulPreferenceAttribute
 
 
@@ -37,8 +40,8 @@ def _set(setter: Any, target: int, attribute: Any, value: Any) -> None:
 class Blas:
     """One device's handle, and the algorithms chosen so far."""
 
-    def __init__(self, multiprocessors: int) -> None:
-        self.handle, self.multiprocessors = owned(self, lt.create(), lt.destroy), multiprocessors
+    def __init__(self, target: Target) -> None:
+        self.handle, self.target = owned(self, lt.create(), lt.destroy), target
         self._problems: weakref.WeakValueDictionary[Any, _Problem] = weakref.WeakValueDictionary()
 
     def prepare(self, kernel: Kernel) -> "GemmCall":
@@ -81,10 +84,13 @@ class _Problem:
             self.set(_Desc.EPILOGUE_AUX_LD, ctypes.c_int64(matrices[2].layout.shape[2]))
         self.point_to(256 + 16, 256 + 16)  # the heuristic looks at how they are aligned
         self.preference = self._preference(matrices)
+        batch, *extents = matrices[2].layout.shape
+        extents = extents[::-1] if self.swapped else extents
+        free = blas.target.multiprocessors - spare
         if spare:
-            batch, *extents = matrices[2].layout.shape
-            extents = extents[::-1] if self.swapped else extents
-            self.choice = self._beside_a_transfer(batch, extents, blas.multiprocessors - spare)
+            self.choice = self._beside_a_transfer(batch, extents, free)
+        elif blas.target.arch == 90 and gemm.dtype in HALVES:
+            self.choice = self._first_or_best_tile(batch, extents, free)
         else:
             self.choice = self._heuristics(0, 1)
         if not len(self.choice):
@@ -140,6 +146,15 @@ class _Problem:
         )
         return found[: count.value]
 
+    def _first_or_best_tile(self, batch: int, extents: Sequence[int], free: int) -> np.ndarray:
+        found = self._heuristics(0, 8)
+        choices = [found[i : i + 1] for i in range(len(found))]
+        prices = [_price(choice, batch, extents, free) for choice in choices]
+        for choice, price in zip(choices, prices, strict=True):
+            if _tile(choice) == _BEST_TILE and price * _BEST_TILE_DISCOUNT <= prices[0] < math.inf:
+                return choice
+        return found[:1]
+
     def _beside_a_transfer(self, batch: int, extents: Sequence[int], free: int) -> np.ndarray:
         """The heuristic takes clusters of four or eight blocks, but a transfer leaves no such
         groups whole, and the last of them then run alone. So pairs are priced here, by waves."""
@@ -152,18 +167,23 @@ class _Problem:
         return choices[number] if price < math.inf else lists[-1][:1]
 
 
-def _price(choice: np.ndarray, batch: int, extents: Sequence[int], free: int) -> float:
-    def setting(name: str, value: Any) -> int:
-        written = ctypes.c_size_t()
-        lt.matmul_algo_config_get_attribute(
-            *(choice.ctypes.data, lt.MatmulAlgoConfigAttribute[name]),
-            *(ctypes.addressof(value), ctypes.sizeof(value), ctypes.addressof(written)),
-        )
-        return int(value.value)
+def _setting(choice: np.ndarray, name: str, value: Any) -> int:
+    written = ctypes.c_size_t()
+    lt.matmul_algo_config_get_attribute(
+        *(choice.ctypes.data, lt.MatmulAlgoConfigAttribute[name]),
+        *(ctypes.addressof(value), ctypes.sizeof(value), ctypes.addressof(written)),
+    )
+    return int(value.value)
 
-    cluster = _SMALL_CLUSTERS.get(setting("CLUSTER_SHAPE_ID", ctypes.c_uint16()))
-    tile = _TILES.get(setting("TILE_ID", ctypes.c_uint32()))
-    if not cluster or not tile or setting("SPLITK_NUM", ctypes.c_int32()) > 1:
+
+def _tile(choice: np.ndarray) -> tuple[int, ...] | None:
+    return _TILES.get(_setting(choice, "TILE_ID", ctypes.c_uint32()))
+
+
+def _price(choice: np.ndarray, batch: int, extents: Sequence[int], free: int) -> float:
+    cluster = _SMALL_CLUSTERS.get(_setting(choice, "CLUSTER_SHAPE_ID", ctypes.c_uint16()))
+    tile = _tile(choice)
+    if not cluster or not tile or _setting(choice, "SPLITK_NUM", ctypes.c_int32()) > 1:
         return math.inf
     counts = [-(-n // (side * c)) * c for n, side, c in zip(extents, tile, cluster, strict=True)]
     waves = -(-batch * math.prod(counts) // free)
