@@ -25,7 +25,7 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     session, rates = current_session(), calibrate()
-    shared = any(session.world.allgather(session.backend.is_shared))
+    shared = session.backend.is_shared  # every rank must ask
     if session.world.rank:
         return
     print(f"{'':18}{'this machine':>12}{'default':>12}")

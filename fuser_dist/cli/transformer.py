@@ -111,7 +111,7 @@ def _measure(options: argparse.Namespace, mesh: fuser.DeviceMesh) -> tuple[dict[
     elif options.size == "tiny":
         error = _check(step, x, parameters, cotangent, config)
         notes.append(f"output and 13 gradients match a float64 reference to {error:.1e}")
-    shared = any(session.world.allgather(session.backend.is_shared))
+    shared = session.backend.is_shared
     if shared:
         notes.append("ranks share a GPU and take turns on it, so these times mean nothing")
 

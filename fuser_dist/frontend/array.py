@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fuser_dist.collectives.communicator import Intent
+from fuser_dist.collectives.communicator import CALL, Intent
 from fuser_dist.errors import FuserError, ShapeError, TraceError
 from fuser_dist.frontend.array_type import ArrayType, array_type
 from fuser_dist.frontend.session import Session
@@ -90,7 +90,7 @@ class ShardedArray:
         world, mesh, mine = session.world, sharding.mesh, session.backend.download(self.block)
         if mesh is None or (mesh.size == world.size and not any(sharding.cuts)):
             return mine
-        world.agree(Intent({"the call": "gather", "the array": str(self.type)}))()
+        world.agree(Intent({CALL: "gather", "the array": str(self.type)}))()
 
         def senders(rank: int) -> tuple[int, ...]:
             """One holder of each shard; inside the mesh, those of the rank's own replica."""

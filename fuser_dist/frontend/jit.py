@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
 from fuser_dist.codegen.target import Target
-from fuser_dist.collectives.communicator import world
+from fuser_dist.collectives.communicator import CALL, world
 from fuser_dist.errors import CallError, ShardingError, TraceError, explain_misfit
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.compiled import Compiled, plan_of
@@ -88,7 +88,7 @@ class Jitted:
 
     def facts(self, arguments: Arguments) -> dict[str, str]:
         """The function's name and its plain static arguments, which all ranks can spell alike."""
-        facts = {"the call": getattr(self, "__name__", type(self.function).__name__)}
+        facts = {CALL: getattr(self, "__name__", type(self.function).__name__)}
         for name, leaf in arguments.named():
             value = leaf.value if isinstance(leaf, Static) else leaf
             if is_static(value) or (

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fuser_dist import ops
+from fuser_dist.collectives.communicator import CALL
 from fuser_dist.errors import TraceError, public
 from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
@@ -86,7 +87,7 @@ class _CompiledHalves:
     def backward(self, cotangents: Sequence[ShardedArray]) -> Compiled:
         key = tuple([array.type for array in cotangents])
         if key not in self._backward:
-            facts = self.facts | {"the call": f"the pullback of {self.facts['the call']}"}
+            facts = self.facts | {CALL: f"the pullback of {self.facts[CALL]}"}
             traced = self.halves.backward(self.forward.plan, key)
             self._backward[key] = Compiled(self.forward.session, traced, facts)
         return self._backward[key]

@@ -65,6 +65,11 @@ class Tensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def shard_bytes(self) -> int:
+        """The most that one rank holds."""
+        return math.prod(self.placed.largest_shape()) * self.dtype.itemsize
+
+    @property
     def op(self) -> "Op | None":
         return None if self.node is None else self.node.op
 

@@ -101,9 +101,7 @@ def _in_memory_anyway(fusion: Fusion) -> set[Tensor]:
                 if barrier or depth[tensor]:
                     stored.add(_viewed(tensor))
     # A GEMM that adds its own bias writes the sum, and never the bare product.
-    users, results = fusion.consumers(), set(fusion.outputs)
-    for tensor, nodes in users.items():
-        nodes[:] = [n for n in nodes if tensor.node and n.site.phase == tensor.node.site.phase]
+    users, results = fusion.consumers_in_phase(), set(fusion.outputs)
     for node in fusion.nodes:
         if isinstance(node.op, Contract) and (bias := epilogue(node, users, results)[0]):
             stored.update(bias.outputs)

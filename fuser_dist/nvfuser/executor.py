@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fuser_dist.collectives.communicator import Intent, by_itself, world
+from fuser_dist.collectives.communicator import CALL, Intent, by_itself, world
 from fuser_dist.errors import ShapeError, ShardingError
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.jit import MOST_SIGNATURES
@@ -27,7 +27,7 @@ from fuser_dist.ops.pointwise import convert
 from fuser_dist.torch.tensors import as_tensor, backend_device, borrowed, on_torch_stream
 
 Shapes = tuple[Shape, ...]
-_SHAPES = Intent({"the call": "FusionDefinition.execute"})
+_SHAPES = Intent({CALL: "FusionDefinition.execute"})
 
 
 class Result(NamedTuple):

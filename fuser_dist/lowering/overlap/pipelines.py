@@ -1,6 +1,5 @@
 """Rewrites the nodes along a Stream axis into one copy for each chunk."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
@@ -91,12 +90,11 @@ class _Pipeliner(Builder):
         for tensor, axis in zip(node.inputs + node.outputs, axes, strict=False):
             if axis is None or self._in_order(tensor):
                 continue
-            nbytes = math.prod(tensor.placed.largest_shape()) * tensor.dtype.itemsize
             if tensor.node is node:
-                saved -= nbytes * (tensor in self.wanted_natural)
+                saved -= tensor.shard_bytes * (tensor in self.wanted_natural)
             else:
                 is_stacked = tensor in self.stacked or tensor in self.waiting
-                saved += nbytes * (is_stacked - (tensor in self.natural))
+                saved += tensor.shard_bytes * (is_stacked - (tensor in self.natural))
         return saved > 0
 
     def _whole(self, tensor: Tensor, stacked: bool) -> Tensor:

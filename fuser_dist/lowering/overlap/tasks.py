@@ -1,7 +1,6 @@
 """The global program as tasks: library calls, collectives, and the kernels between them."""
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -35,11 +34,9 @@ def is_free(node: Node) -> bool:
 
 def phases(fusion: Fusion, rates: Rates) -> list[tuple[list[Node], list[Task]]]:
     """The nodes and the tasks of forward and of each backward, which are ordered apart."""
-    users, results = fusion.consumers(), set(fusion.outputs)
-    for tensor, nodes in users.items():
-        if tensor.node and any(node.site.phase != tensor.node.site.phase for node in nodes):
-            results.add(tensor)
-            nodes[:] = [node for node in nodes if node.site.phase == tensor.node.site.phase]
+    users, results = fusion.consumers_in_phase(), set(fusion.outputs)
+    for node in fusion.nodes:
+        results.update(t for t in node.inputs if t.node and t.node.site.phase != node.site.phase)
     runs = [list(run) for _, run in itertools.groupby(fusion.nodes, lambda node: node.site.phase)]
     return [(nodes, _tasks(nodes, users, results, rates)) for nodes in runs]
 
@@ -111,8 +108,7 @@ def _grouped(
 
 
 def _bytes(tensor: Tensor) -> int:
-    own = math.prod(tensor.placed.largest_shape()) * tensor.dtype.itemsize
-    node = tensor.node
+    own, node = tensor.shard_bytes, tensor.node
     if node is None or not is_free(node):
         return own
     return min(own, sum(map(_bytes, node.inputs)))
