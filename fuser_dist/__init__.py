@@ -22,11 +22,11 @@ from fuser_dist.frontend.timing import Timing, benchmark, synchronize
 from fuser_dist.frontend.trees import tree_map
 from fuser_dist.frontend.vjp import vjp, vjp_plans
 from fuser_dist.ir.domains import IterDomain
-from fuser_dist.lowering.plan import Plan
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.parallel_type import ParallelType
 from fuser_dist.mesh.spec import Stored, Strided
 from fuser_dist.ops.tensor_view import TensorView
+from fuser_dist.plan.plan import Plan
 
 __all__ = [
     "ArraySpec",

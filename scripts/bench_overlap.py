@@ -14,8 +14,8 @@ import numpy as np
 import fuser_dist as fuser
 from fuser_dist.frontend.profiling import profile
 from fuser_dist.frontend.timing import emulate_links
-from fuser_dist.lowering.timeline import timeline
 from fuser_dist.models.block import SIZES, abstract_inputs, block, random_like, random_parameters
+from fuser_dist.plan.timeline import timeline
 
 CASES = [f"{size}-{parallel}" for size in reversed(SIZES) for parallel in ("sp", "tp")]
 RANKS = 8

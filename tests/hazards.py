@@ -5,7 +5,7 @@ transfer comes after all compute before its `Start`. So the only pairs left are 
 steps between its `Start` and its `Wait`. Transfers count among those: MPI runs them side by side.
 """
 
-from fuser_dist.lowering.steps import Kernel, Start, Wait
+from fuser_dist.plan.steps import Kernel, Start, Wait
 
 
 def extent(place):

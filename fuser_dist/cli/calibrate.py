@@ -6,9 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fuser_dist.codegen.target import Rates
 from fuser_dist.frontend.calibration import calibrate
 from fuser_dist.frontend.session import current_session
+from fuser_dist.ir.target import Rates
 
 
 def register(commands: Any) -> None:

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fuser_dist as fuser
-from fuser_dist.codegen.target import Rates, current_rates
 from fuser_dist.collectives.communicator import world
 from fuser_dist.collectives.launcher import OPEN_MPI_LEEWAY, launched_size, load_mpi
 from fuser_dist.collectives.network import timeout_seconds
 from fuser_dist.frontend.replicas import checks_replicas
+from fuser_dist.ir.target import Rates, current_rates
 from fuser_dist.runtime import kernel_cache
 from fuser_dist.runtime.backend import backend_name
 

@@ -12,9 +12,9 @@ from fuser_dist.cli.block_options import (
     chosen_inputs,
     chosen_mesh,
 )
-from fuser_dist.lowering.report.page import page
-from fuser_dist.lowering.report.pictures import timelines
 from fuser_dist.models.block import SIZES, block
+from fuser_dist.report.page import page
+from fuser_dist.report.pictures import timelines
 from fuser_dist.runtime.backend import BACKENDS
 
 

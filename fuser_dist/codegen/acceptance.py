@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from fuser_dist.codegen.patterns import Pattern, coalesce, complement, everywhere, size_of
 from fuser_dist.codegen.segment import Frame, Level, Root
-from fuser_dist.codegen.target import Target
 from fuser_dist.ir.nodes import Kind, Tensor
+from fuser_dist.ir.target import Target
 from fuser_dist.ops.indexing import Scatter
 
 MOST_ROOTS = 32

@@ -9,8 +9,8 @@ from fuser_dist.codegen.launch import Code
 from fuser_dist.codegen.loop_nest import device_axes
 from fuser_dist.codegen.schedulers import greedy, pointwise, rows, scatter, transpose
 from fuser_dist.codegen.segment import Segment
-from fuser_dist.codegen.target import Target
 from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.target import Target
 from fuser_dist.ops.creation import Full
 from fuser_dist.ops.indexing import Scatter
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from fuser_dist.codegen.indexer import Indexer
 from fuser_dist.codegen.patterns import Pattern
 from fuser_dist.codegen.segment import Segment
-from fuser_dist.codegen.target import Target
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.index import Index, reindex, unflatten
 from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.target import Target
 
 
 class Job(NamedTuple):

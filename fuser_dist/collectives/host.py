@@ -9,8 +9,8 @@ import numpy as np
 
 from fuser_dist.collectives.network import Network
 from fuser_dist.ir.dtypes import compute_dtype
-from fuser_dist.lowering.transfer import Transfer
 from fuser_dist.ops.reduction import UFUNCS
+from fuser_dist.plan.transfer import Transfer
 
 _REDUCING = ("allreduce", "reduce_scatter", "reduce")
 

@@ -8,7 +8,7 @@ from fuser_dist.errors import public
 from fuser_dist.ir.dtypes import FLOAT64, INT64, DType, as_dtype
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.layout import Layout
-from fuser_dist.lowering.localize import local_shape
+from fuser_dist.lowering.local.localize import local_shape
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import Spec, SpecLike, normalize_spec, parse_spec

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from fuser_dist import ops
-from fuser_dist.codegen.target import Rates
 from fuser_dist.errors import RankError
 from fuser_dist.frontend.jit import jit
 from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.timing import benchmark
 from fuser_dist.ir.dtypes import BFLOAT16, FLOAT32, DType
-from fuser_dist.lowering.cost import LIBRARY_START, bus_share
+from fuser_dist.ir.target import Rates
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import SpecLike
+from fuser_dist.plan.cost import LIBRARY_START, bus_share
 
 _RUNS = 10
 _CHAIN = 17  # steps in a row, to tell the time of one from that of the call

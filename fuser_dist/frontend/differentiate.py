@@ -12,13 +12,13 @@ from fuser_dist.frontend.jit import Jitted
 from fuser_dist.frontend.signature import is_static
 from fuser_dist.ir.dtypes import FLOATS
 from fuser_dist.ir.fusion import active_builder
-from fuser_dist.lowering.plan import Plan
 from fuser_dist.ops.arguments import as_ints
 from fuser_dist.ops.autodiff import CheckpointEnd, pull_back
 from fuser_dist.ops.creation import constant
 from fuser_dist.ops.pointwise import Marker, marked
 from fuser_dist.ops.tensor_view import TensorView, as_view
 from fuser_dist.ops.trace import current_trace
+from fuser_dist.plan.plan import Plan
 from fuser_dist.runtime.foreign import is_array
 
 

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
-from fuser_dist.codegen.target import Target
 from fuser_dist.collectives.communicator import CALL, world
 from fuser_dist.errors import CallError, ShardingError, TraceError, explain_misfit
 from fuser_dist.frontend.array import ShardedArray
@@ -16,9 +15,10 @@ from fuser_dist.frontend.signature import Arguments, Parameters, Static, is_stat
 from fuser_dist.frontend.tracing import trace, with_specs
 from fuser_dist.frontend.trees import tree_map
 from fuser_dist.ir.fusion import active_builder
-from fuser_dist.lowering.plan import Plan
+from fuser_dist.ir.target import Target
 from fuser_dist.ops.arguments import as_int
 from fuser_dist.ops.tensor_view import as_view
+from fuser_dist.plan.plan import Plan
 from fuser_dist.runtime.backend import backend_name
 from fuser_dist.runtime.foreign import is_array
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from fuser_dist.errors import FuserError, public
 from fuser_dist.frontend.session import current_session
-from fuser_dist.lowering.steps import Kernel, Start, Step
-from fuser_dist.lowering.timeline import transfer_bytes
+from fuser_dist.plan.steps import Kernel, Start, Step
+from fuser_dist.plan.timeline import transfer_bytes
 
 TRACE_VERSION = 1
 STREAMS = ("compute", "communication")

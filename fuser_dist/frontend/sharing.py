@@ -12,7 +12,7 @@ from fuser_dist.frontend.array_type import array_type, plain_type
 from fuser_dist.frontend.session import Session, current_session
 from fuser_dist.ir.dtypes import as_dtype
 from fuser_dist.ir.factors import Shape
-from fuser_dist.lowering.localize import local_shape
+from fuser_dist.lowering.local.localize import local_shape
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import SpecLike, normalize_spec, parse_spec

@@ -8,7 +8,7 @@ from typing import Any
 
 from fuser_dist.errors import FuserError, public
 from fuser_dist.frontend.session import current_session
-from fuser_dist.lowering.timeline import transfer_seconds
+from fuser_dist.plan.timeline import transfer_seconds
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from fuser_dist.ir.dtypes import FLOAT32, FLOATS
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.garbage import collecting_seldom
 from fuser_dist.ir.nodes import Tensor
-from fuser_dist.lowering.finalize import Schedule
+from fuser_dist.lowering.local.finalize import Schedule
 from fuser_dist.lowering.pipeline import Program, lower
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding

@@ -19,13 +19,13 @@ from fuser_dist.frontend.tracing import Traced, Tracer, result_views
 from fuser_dist.ir.dtypes import FLOATS, DType
 from fuser_dist.ir.fusion import Fusion, active_builder
 from fuser_dist.ir.nodes import Tensor
-from fuser_dist.lowering.partition import split
 from fuser_dist.lowering.pipeline import Program
-from fuser_dist.lowering.plan import Plan
+from fuser_dist.lowering.spmd.partition import split
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import spell
 from fuser_dist.ops.placement import Reshard, follow
 from fuser_dist.ops.tensor_view import TensorView, apply
+from fuser_dist.plan.plan import Plan
 
 
 class _Halves:

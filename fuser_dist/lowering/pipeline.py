@@ -9,28 +9,28 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from fuser_dist.codegen.target import Target, current_rates
 from fuser_dist.errors import BackendError, TraceError
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.garbage import collecting_seldom
 from fuser_dist.ir.layout import Layout
-from fuser_dist.lowering.donation import can_overwrite, overwrite_donated
-from fuser_dist.lowering.emit import insert_waits, make_steps, schedule_kernels
-from fuser_dist.lowering.finalize import Schedule, allocation_layout, finalize
-from fuser_dist.lowering.joins import dissolve_joins
-from fuser_dist.lowering.layouts import Arrangement
-from fuser_dist.lowering.libraries import choose_libraries
-from fuser_dist.lowering.localize import localize
-from fuser_dist.lowering.memory import plan_memory
+from fuser_dist.ir.target import Target, current_rates
+from fuser_dist.lowering.local.emit import insert_waits, make_steps, schedule_kernels
+from fuser_dist.lowering.local.finalize import Schedule, allocation_layout, finalize
+from fuser_dist.lowering.local.joins import dissolve_joins
+from fuser_dist.lowering.local.layouts import Arrangement
+from fuser_dist.lowering.local.libraries import choose_libraries
+from fuser_dist.lowering.local.localize import localize
+from fuser_dist.lowering.local.segmenter import segment
+from fuser_dist.lowering.memory.addresses import plan_memory
+from fuser_dist.lowering.memory.donation import can_overwrite, overwrite_donated
+from fuser_dist.lowering.memory.reuse import save_memory
 from fuser_dist.lowering.overlap import choices
 from fuser_dist.lowering.overlap.chunks import unchunked
-from fuser_dist.lowering.partition import partition
-from fuser_dist.lowering.plan import Plan
-from fuser_dist.lowering.reshard import reshard
-from fuser_dist.lowering.reuse import save_memory
-from fuser_dist.lowering.segmenter import segment
-from fuser_dist.lowering.simplify import simplify
-from fuser_dist.lowering.timeline import leave_room_for_transfers
+from fuser_dist.lowering.spmd.partition import partition
+from fuser_dist.lowering.spmd.reshard import reshard
+from fuser_dist.lowering.spmd.simplify import simplify
+from fuser_dist.plan.plan import Plan
+from fuser_dist.plan.timeline import leave_room_for_transfers
 
 _STAGES = (
     "trace",

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fuser_dist.codegen.indexer import VECTOR_BYTES
-from fuser_dist.codegen.target import Target
 from fuser_dist.collectives.communicator import Communicator, Intent
 from fuser_dist.errors import BackendError
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.layout import Layout
-from fuser_dist.lowering.plan import Plan
-from fuser_dist.lowering.steps import Step
-from fuser_dist.lowering.transfer import Transfer
+from fuser_dist.ir.target import Target
+from fuser_dist.plan.plan import Plan
+from fuser_dist.plan.steps import Step
+from fuser_dist.plan.transfer import Transfer
 
 BACKENDS = ("cpu", "cuda")
 

@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from fuser_dist.codegen.target import Target
 from fuser_dist.collectives.communicator import Communicator, Intent
 from fuser_dist.collectives.host import start_on_host
 from fuser_dist.errors import FuserError
 from fuser_dist.ir.dtypes import HALVES, DType, compute_dtype
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Tensor
-from fuser_dist.lowering.buffers import Place
-from fuser_dist.lowering.plan import Plan
-from fuser_dist.lowering.steps import Kernel, Start, Step, Wait
-from fuser_dist.lowering.timeline import transfer_bytes
-from fuser_dist.lowering.transfer import Transfer
+from fuser_dist.ir.target import Target
+from fuser_dist.plan.buffers import Place
+from fuser_dist.plan.plan import Plan
+from fuser_dist.plan.steps import Kernel, Start, Step, Wait
+from fuser_dist.plan.timeline import transfer_bytes
+from fuser_dist.plan.transfer import Transfer
 from fuser_dist.runtime.backend import Block, Executable
 from fuser_dist.runtime.foreign import on_host
 

@@ -8,7 +8,7 @@ import numpy as np
 from fuser_dist.codegen.launch import Constant, Number, Pointer, Report
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.nodes import Node
-from fuser_dist.lowering.steps import Kernel
+from fuser_dist.plan.steps import Kernel
 
 
 class Bound(NamedTuple):

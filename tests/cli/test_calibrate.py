@@ -3,8 +3,8 @@ from dataclasses import asdict
 import pytest
 
 import fuser_dist as fuser
-from fuser_dist.codegen.target import Rates, current_rates
 from fuser_dist.frontend import calibration
+from fuser_dist.ir.target import Rates, current_rates
 from fuser_dist.testing import run_ranks
 from tests.support import mpiexec
 

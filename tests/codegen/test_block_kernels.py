@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fuser_dist as fuser
-from fuser_dist.codegen.target import Target
+from fuser_dist.ir.target import Target
 from fuser_dist.models.block import SIZES, abstract_inputs, block
 from fuser_dist.runtime.nvrtc import compile_source
 from fuser_dist.testing import run_ranks

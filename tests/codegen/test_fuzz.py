@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fuser_dist as fuser
-from fuser_dist.codegen.target import Target
+from fuser_dist.ir.target import Target
 from tests.codegen.kernel_checks import on_device
 from tests.codegen.random_programs import Program
 from tests.emulation import emulate

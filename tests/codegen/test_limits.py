@@ -5,8 +5,8 @@ import pytest
 
 from fuser_dist import ops
 from fuser_dist.codegen.launch import Report
-from fuser_dist.codegen.target import Target
 from fuser_dist.errors import BackendError
+from fuser_dist.ir.target import Target
 from tests.codegen.kernel_checks import body, check, normal, planned
 from tests.support import BF16
 

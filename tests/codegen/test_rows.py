@@ -7,7 +7,7 @@ import pytest
 
 import fuser_dist as fuser
 from fuser_dist import ops
-from fuser_dist.codegen.target import Target
+from fuser_dist.ir.target import Target
 from fuser_dist.ops.boundary import end_kernel
 from tests.codegen.kernel_checks import body, check, normal, planned, schedulers, softmax
 from tests.emulation import emulate

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fuser_dist.codegen.target import Target
+from fuser_dist.ir.target import Target
 from fuser_dist.ops.attending import Attention
 from fuser_dist.runtime.cpu import CpuBackend, CpuExecutable
 from fuser_dist.runtime.kernel_arguments import bind

@@ -19,8 +19,8 @@ from fuser_dist.frontend.array import owned_index
 from fuser_dist.ir.dtypes import compute_dtype
 from fuser_dist.ir.fusion import Builder, current_builder
 from fuser_dist.ir.nodes import Op, Tensor
-from fuser_dist.lowering.localize import localize
-from fuser_dist.lowering.propagate import place
+from fuser_dist.lowering.local.localize import localize
+from fuser_dist.lowering.spmd.propagate import place
 from fuser_dist.mesh.spec import parse_spec
 from fuser_dist.ops.creation import Table
 from fuser_dist.ops.elementwise import OrderKey

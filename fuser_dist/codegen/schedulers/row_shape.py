@@ -4,7 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from fuser_dist.codegen.sweep import ceil_div, power_of_two
-from fuser_dist.codegen.target import Target
+from fuser_dist.ir.target import Target
 
 MOST_THREADS = 512
 BLOCK = 128  # threads, where rows are short enough to share a block

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fuser_dist import ops
-from fuser_dist.codegen.target import Rates
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.fusion import Builder, Fusion
 from fuser_dist.ir.nodes import Kind, Node, Shard, Tensor, Type
-from fuser_dist.lowering.joins import join
-from fuser_dist.lowering.moves import Collective, Communicating, absent
-from fuser_dist.lowering.transfer import Transfer
+from fuser_dist.ir.target import Rates
+from fuser_dist.lowering.local.joins import join
+from fuser_dist.lowering.spmd.moves import Collective, Communicating, absent
 from fuser_dist.ops.slicing import narrow
 from fuser_dist.ops.tensor_view import TensorView, apply
+from fuser_dist.plan.transfer import Transfer
 
 _FULL = 8  # times the size of the largest member
 

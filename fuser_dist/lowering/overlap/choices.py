@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from fuser_dist.codegen.target import Rates
 from fuser_dist.ir.fusion import Fusion, rewrite
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.layouts import BARRIERS
-from fuser_dist.lowering.moves import Collective, Communicating
+from fuser_dist.ir.target import Rates
+from fuser_dist.lowering.local.layouts import BARRIERS
 from fuser_dist.lowering.overlap.buckets import bucket
 from fuser_dist.lowering.overlap.chunks import Chunk, width
 from fuser_dist.lowering.overlap.ordering import Ordered, order
 from fuser_dist.lowering.overlap.pipelines import pipeline
 from fuser_dist.lowering.overlap.streams import Stream
+from fuser_dist.lowering.spmd.moves import Collective, Communicating
 from fuser_dist.ops.streamed import Streamed
 
 MOST_CHUNKS = 64

@@ -16,9 +16,9 @@ import numpy as np
 from fuser_dist import ops
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.nodes import Kind, Node, Op, Shard, Tensor, Type
-from fuser_dist.lowering.joins import join
-from fuser_dist.lowering.moves import Collective
-from fuser_dist.lowering.packing import take
+from fuser_dist.lowering.local.joins import join
+from fuser_dist.lowering.spmd.moves import Collective
+from fuser_dist.lowering.spmd.packing import take
 from fuser_dist.mesh.cuts import largest_extent, plain_cut, same_owners, with_runs
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.arguments import replaced

@@ -9,12 +9,12 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuser_dist.codegen.target import Rates
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node
-from fuser_dist.lowering.cost import delay
+from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.overlap.tasks import Task, phases
 from fuser_dist.ops.contraction import Contract
+from fuser_dist.plan.cost import delay
 
 _BACKLOG = 2  # weight gradients that may be kept back for a later wait
 

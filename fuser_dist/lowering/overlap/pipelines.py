@@ -5,8 +5,7 @@ from dataclasses import fields, replace
 
 from fuser_dist.ir.fusion import Builder, Fusion
 from fuser_dist.ir.nodes import Node, Op, Tensor
-from fuser_dist.lowering.layouts import BARRIERS
-from fuser_dist.lowering.moves import Collective, Move
+from fuser_dist.lowering.local.layouts import BARRIERS
 from fuser_dist.lowering.overlap.chunks import (
     Chunk,
     Chunking,
@@ -17,6 +16,7 @@ from fuser_dist.lowering.overlap.chunks import (
     width,
 )
 from fuser_dist.lowering.overlap.streams import Stream
+from fuser_dist.lowering.spmd.moves import Collective, Move
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.elementwise import add
 from fuser_dist.ops.pointwise import Elementwise

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from fuser_dist.ir.factors import Dim, Dims, factors_of
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Op, Tensor
-from fuser_dist.lowering.layouts import BARRIERS
-from fuser_dist.lowering.moves import Collective, Narrow
+from fuser_dist.lowering.local.layouts import BARRIERS
 from fuser_dist.lowering.overlap.chunks import Chunk, repeats
+from fuser_dist.lowering.spmd.moves import Collective, Narrow
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.pointwise import Broadcasting
 from fuser_dist.ops.reduction import Reduce

@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fuser_dist.codegen.target import Rates
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.cost import arithmetic_seconds, group_of, kernel_seconds, link_seconds
-from fuser_dist.lowering.gemm import epilogue
-from fuser_dist.lowering.layouts import BARRIERS
-from fuser_dist.lowering.moves import Communicating
+from fuser_dist.ir.target import Rates
+from fuser_dist.lowering.local.gemm import epilogue
+from fuser_dist.lowering.local.layouts import BARRIERS
 from fuser_dist.lowering.overlap.chunks import Stack
+from fuser_dist.lowering.spmd.moves import Communicating
 from fuser_dist.ops.contraction import Contract
+from fuser_dist.plan.cost import arithmetic_seconds, group_of, kernel_seconds, link_seconds
 
 
 @dataclass(eq=False)

@@ -7,9 +7,9 @@ from typing import Any
 import cudnn
 
 from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
-from fuser_dist.lowering.buffers import Place
-from fuser_dist.lowering.steps import Kernel
 from fuser_dist.ops.attending import Attention, AttentionBackward
+from fuser_dist.plan.buffers import Place
+from fuser_dist.plan.steps import Kernel
 from fuser_dist.runtime.cuda.releases import owned
 
 _TYPES = {

@@ -11,13 +11,13 @@ import cupy
 import numpy as np
 from cupy.cuda import nvtx, runtime
 
-from fuser_dist.codegen.target import Target
 from fuser_dist.collectives.communicator import Communicator, Intent
 from fuser_dist.errors import BackendError
 from fuser_dist.ir.dtypes import as_dtype
 from fuser_dist.ir.nodes import Node
-from fuser_dist.lowering.plan import Plan
-from fuser_dist.lowering.steps import Kernel, Step
+from fuser_dist.ir.target import Target
+from fuser_dist.plan.plan import Plan
+from fuser_dist.plan.steps import Kernel, Step
 from fuser_dist.runtime.backend import Block, Executable
 from fuser_dist.runtime.cpu import array_at
 from fuser_dist.runtime.cuda.driver import call

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from nvmath.bindings import cublasLt as lt
 
-from fuser_dist.codegen.target import Target
 from fuser_dist.errors import BackendError
 from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES
-from fuser_dist.lowering.buffers import Place
-from fuser_dist.lowering.gemm import Gemm, leading_dimension
-from fuser_dist.lowering.steps import Kernel
+from fuser_dist.ir.target import Target
+from fuser_dist.lowering.local.gemm import Gemm, leading_dimension
+from fuser_dist.plan.buffers import Place
+from fuser_dist.plan.steps import Kernel
 from fuser_dist.runtime.cuda.releases import owned
 
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}  # cudaDataType

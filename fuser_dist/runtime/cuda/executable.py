@@ -11,9 +11,9 @@ import numpy as np
 from fuser_dist.collectives.communicator import Intent
 from fuser_dist.errors import BackendError, RankError
 from fuser_dist.ir.dtypes import INT64
-from fuser_dist.lowering.moves import Exchange
-from fuser_dist.lowering.plan import Plan
-from fuser_dist.lowering.steps import Kernel, Start, Step
+from fuser_dist.lowering.spmd.moves import Exchange
+from fuser_dist.plan.plan import Plan
+from fuser_dist.plan.steps import Kernel, Start, Step
 from fuser_dist.runtime.cuda.graphs import CAPTURE, DIRECT, Graphs
 from fuser_dist.runtime.cuda.kernels import GeneratedCall
 from fuser_dist.runtime.cuda.releases import captured_streams, capturing, release_unused

@@ -7,9 +7,9 @@ from functools import cache
 from weakref import WeakValueDictionary
 
 from fuser_dist.codegen.launch import Launch, Report
-from fuser_dist.codegen.target import Target
 from fuser_dist.ir.nodes import Node
-from fuser_dist.lowering.steps import Kernel
+from fuser_dist.ir.target import Target
+from fuser_dist.plan.steps import Kernel
 from fuser_dist.runtime.cuda.driver import Function, Launcher
 from fuser_dist.runtime.kernel_arguments import bind
 from fuser_dist.runtime.nvrtc import compile_source

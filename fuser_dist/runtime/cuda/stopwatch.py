@@ -7,7 +7,7 @@ from typing import Any
 
 import cupy
 
-from fuser_dist.codegen.target import Target
+from fuser_dist.ir.target import Target
 from fuser_dist.runtime.cuda.driver import Function, Launcher
 from fuser_dist.runtime.nvrtc import compile_source
 

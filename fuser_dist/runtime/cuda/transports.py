@@ -14,9 +14,9 @@ from fuser_dist.collectives.communicator import Communicator
 from fuser_dist.collectives.host import start_on_host
 from fuser_dist.errors import BackendError
 from fuser_dist.ir import dtypes
-from fuser_dist.lowering.buffers import Place
-from fuser_dist.lowering.steps import Start
-from fuser_dist.lowering.transfer import Transfer
+from fuser_dist.plan.buffers import Place
+from fuser_dist.plan.steps import Start
+from fuser_dist.plan.transfer import Transfer
 from fuser_dist.runtime.cuda.stopwatch import Occupier
 
 Span = tuple[int, int]  # an address and a number of bytes

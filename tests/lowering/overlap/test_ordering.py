@@ -5,10 +5,10 @@ import pytest
 
 import fuser_dist as fuser
 from fuser_dist import ArraySpec, Stored, ops
-from fuser_dist.codegen.target import Rates
-from fuser_dist.lowering.steps import Kernel, Start, Wait
-from fuser_dist.lowering.timeline import timeline
+from fuser_dist.ir.target import Rates
 from fuser_dist.models.block import SIZES, abstract_inputs, block
+from fuser_dist.plan.steps import Kernel, Start, Wait
+from fuser_dist.plan.timeline import timeline
 from fuser_dist.testing import run_ranks
 from tests.hazards import hazards
 from tests.support import BF16, assert_matches, kinds, mesh_of

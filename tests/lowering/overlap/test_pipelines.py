@@ -9,8 +9,8 @@ from scipy.special import softmax
 
 import fuser_dist as fuser
 from fuser_dist import ParallelType, ops
-from fuser_dist.lowering.steps import Start
 from fuser_dist.models.block import activation_spec, block, parameter_table
+from fuser_dist.plan.steps import Start
 from fuser_dist.testing import run_ranks
 from tests.models.block_oracle import PLAIN, SEED, block_data, residual_masks, torch_block
 from tests.support import BF16, assert_close, assert_matches, mesh_of

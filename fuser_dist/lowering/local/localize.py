@@ -7,9 +7,9 @@ from fuser_dist import ops
 from fuser_dist.ir import dtypes
 from fuser_dist.ir.fusion import Builder, Fusion, emit_local
 from fuser_dist.ir.nodes import Node, Shard, Tensor
-from fuser_dist.lowering.moves import Move, absent
-from fuser_dist.lowering.transfer import Transfer
+from fuser_dist.lowering.spmd.moves import Move, absent
 from fuser_dist.mesh.sharding import Sharding
+from fuser_dist.plan.transfer import Transfer
 
 
 def localize(fusion: Fusion, rank: int) -> Fusion:

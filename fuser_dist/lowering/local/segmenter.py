@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from fuser_dist.codegen.acceptance import Refusal, accept
 from fuser_dist.codegen.patterns import everywhere
 from fuser_dist.codegen.segment import Frame, Root, Segment
-from fuser_dist.codegen.target import Target
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.layouts import BARRIERS, Arrangement
-from fuser_dist.lowering.roots import find_roots
+from fuser_dist.ir.target import Target
+from fuser_dist.lowering.local.layouts import BARRIERS, Arrangement
+from fuser_dist.lowering.local.roots import find_roots
 from fuser_dist.ops.boundary import KernelEnd
 
 _SIBLINGS_TRIED = 4

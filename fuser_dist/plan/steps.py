@@ -7,8 +7,8 @@ from typing import TypeAlias
 from fuser_dist.codegen.launch import Launch
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.ir.nodes import Kind, Node
-from fuser_dist.lowering.buffers import Place
-from fuser_dist.lowering.transfer import Transfer
+from fuser_dist.plan.buffers import Place
+from fuser_dist.plan.transfer import Transfer
 
 
 @dataclass(eq=False)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser_dist.codegen.segment import Segment
-from fuser_dist.lowering.buffers import Buffer, Place, Role
-from fuser_dist.lowering.steps import Kernel, Start
+from fuser_dist.plan.buffers import Buffer, Place, Role
+from fuser_dist.plan.steps import Kernel, Start
 
 Work = Kernel | Start
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fuser_dist.lowering.buffers import Buffer, Place, Role
-from fuser_dist.lowering.steps import Start, Step, Wait
+from fuser_dist.plan.buffers import Buffer, Place, Role
+from fuser_dist.plan.steps import Start, Step, Wait
 
 ALIGNMENT = 256
 _RESULTS_TRIED = 16

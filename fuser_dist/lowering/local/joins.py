@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fuser_dist.ir.nodes import Kind, Node, Op, Tensor, Type
-from fuser_dist.lowering.buffers import Buffer, Place, Role
-from fuser_dist.lowering.donation import copy_kernel
-from fuser_dist.lowering.steps import Kernel, Start
+from fuser_dist.lowering.memory.donation import copy_kernel
 from fuser_dist.ops.tensor_view import TensorView, apply
+from fuser_dist.plan.buffers import Buffer, Place, Role
+from fuser_dist.plan.steps import Kernel, Start
 
 _ALIGNMENT = 16  # bytes, which libraries may count on
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from fuser_dist.codegen.target import Rates
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.nodes import Node
-from fuser_dist.lowering.gemm import Gemm
-from fuser_dist.lowering.moves import Communicating
+from fuser_dist.ir.target import Rates
+from fuser_dist.lowering.local.gemm import Gemm
+from fuser_dist.lowering.spmd.moves import Communicating
 from fuser_dist.ops.attending import Attention, AttentionBackward
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.grouped import GroupedContract

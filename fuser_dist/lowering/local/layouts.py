@@ -10,10 +10,10 @@ from functools import partial
 from fuser_dist.ir.fusion import Builder, Fusion
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.buffers import Buffer, Place, Role
 from fuser_dist.ops.creation import Table
 from fuser_dist.ops.pointwise import Copy
 from fuser_dist.ops.slicing import Concat
+from fuser_dist.plan.buffers import Buffer, Place, Role
 
 BARRIERS = (Kind.LIBRARY, Kind.COLLECTIVE)
 _MOST_NESTED = 64  # concatenations that one need travels through

@@ -8,14 +8,14 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from fuser_dist.lowering.report import facts
-from fuser_dist.lowering.report.markup import element
-from fuser_dist.lowering.steps import Kernel, Start
 from fuser_dist.mesh.cuts import owned_blocks
 from fuser_dist.mesh.sharding import Sharding
+from fuser_dist.plan.steps import Kernel, Start
+from fuser_dist.report import facts
+from fuser_dist.report.markup import element
 
 if TYPE_CHECKING:
-    from fuser_dist.lowering.plan import Plan
+    from fuser_dist.plan.plan import Plan
 
 _INK, _FAINT = "#1f2933", "#66727f"
 _FILLS = {

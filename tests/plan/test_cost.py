@@ -1,8 +1,8 @@
 import pytest
 
-from fuser_dist.codegen.target import Rates, current_rates
 from fuser_dist.errors import FuserError
-from fuser_dist.lowering.cost import link_seconds
+from fuser_dist.ir.target import Rates, current_rates
+from fuser_dist.plan.cost import link_seconds
 
 RATES = Rates(link_bytes=100e9, link_seconds=1e-5, network_bytes=10e9, network_seconds=4e-5)
 

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuser_dist.codegen.target import Rates, Target
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind
-from fuser_dist.lowering.buffers import Place
-from fuser_dist.lowering.cost import arithmetic_seconds, delay, kernel_seconds, link_seconds
+from fuser_dist.ir.target import Rates, Target
 from fuser_dist.lowering.overlap.chunks import Stack
-from fuser_dist.lowering.steps import Kernel, Start, Step
-from fuser_dist.lowering.transfer import Transfer
 from fuser_dist.mesh.sharding import Sharding
+from fuser_dist.plan.buffers import Place
+from fuser_dist.plan.cost import arithmetic_seconds, delay, kernel_seconds, link_seconds
+from fuser_dist.plan.steps import Kernel, Start, Step
+from fuser_dist.plan.transfer import Transfer
 
 
 class Span(NamedTuple):

@@ -6,10 +6,10 @@ from fuser_dist.codegen.patterns import everywhere
 from fuser_dist.codegen.segment import Frame, Level, Segment
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Site, Tensor
-from fuser_dist.lowering.buffers import Buffer, Place, Role
-from fuser_dist.lowering.reuse import with_buffers
-from fuser_dist.lowering.steps import Kernel, Start
+from fuser_dist.lowering.memory.reuse import with_buffers
 from fuser_dist.ops.pointwise import Copy
+from fuser_dist.plan.buffers import Buffer, Place, Role
+from fuser_dist.plan.steps import Kernel, Start
 
 
 def can_overwrite(layout: Layout) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fuser_dist.ir.domains import Domains, IterDomain, Split
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Kind, Tensor
-from fuser_dist.lowering.moves import Collective
+from fuser_dist.lowering.spmd.moves import Collective
 from fuser_dist.mesh.cuts import Cuts
 from fuser_dist.mesh.parallel_type import ParallelType
 

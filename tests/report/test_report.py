@@ -9,7 +9,7 @@ import pytest
 
 import fuser_dist as fuser
 from fuser_dist import ArraySpec, Strided, ops
-from fuser_dist.lowering.report.pictures import shards
+from fuser_dist.report.pictures import shards
 from tests.support import mesh_of
 
 HOSTILE = "</style><script>document.title='ran'</script><img src=x>&amp;é"

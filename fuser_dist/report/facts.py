@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.nodes import Tensor
-from fuser_dist.lowering.buffers import Place
-from fuser_dist.lowering.finalize import Schedule, finalize
+from fuser_dist.lowering.local.finalize import Schedule, finalize
 from fuser_dist.lowering.overlap.chunks import Chunk
-from fuser_dist.lowering.steps import Kernel, Start, Wait
-from fuser_dist.lowering.timeline import Span, timeline
 from fuser_dist.mesh.spec import describe
+from fuser_dist.plan.buffers import Place
+from fuser_dist.plan.steps import Kernel, Start, Wait
+from fuser_dist.plan.timeline import Span, timeline
 
 if TYPE_CHECKING:
-    from fuser_dist.lowering.plan import Plan
+    from fuser_dist.plan.plan import Plan
 
 
 def size(nbytes: float) -> str:

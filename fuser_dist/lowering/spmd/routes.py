@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
-from fuser_dist.lowering.moves import Collective, Exchange, Move, Narrow
+from fuser_dist.lowering.spmd.moves import Collective, Exchange, Move, Narrow
 from fuser_dist.mesh.cuts import Cuts, same_owners
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding

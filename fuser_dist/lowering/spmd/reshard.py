@@ -6,9 +6,9 @@ from functools import reduce
 
 from fuser_dist.ir.fusion import Builder, Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.moves import Communicating, Move, Narrow, Withhold
-from fuser_dist.lowering.propagate import Placement, agreed, place, propagate
-from fuser_dist.lowering.routes import route
+from fuser_dist.lowering.spmd.moves import Communicating, Move, Narrow, Withhold
+from fuser_dist.lowering.spmd.propagate import Placement, agreed, place, propagate
+from fuser_dist.lowering.spmd.routes import route
 from fuser_dist.mesh.cuts import plain_cut
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import describe

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from fuser_dist.codegen.target import Target
 from fuser_dist.ir.dtypes import FLOATS, HALVES
 from fuser_dist.ir.fusion import Builder, Fusion, current_builder, emit, rewrite
 from fuser_dist.ir.nodes import Node, Tensor
-from fuser_dist.lowering.gemm import Gemm, emit_gemm, epilogue
+from fuser_dist.ir.target import Target
+from fuser_dist.lowering.local.gemm import Gemm, emit_gemm, epilogue
 from fuser_dist.ops.attending import Attention
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.creation import Table

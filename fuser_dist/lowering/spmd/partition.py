@@ -7,9 +7,9 @@ from scipy.sparse import csgraph, csr_array
 
 from fuser_dist.ir.fusion import Builder, Fusion, live_nodes
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.gemm import epilogue
-from fuser_dist.lowering.layouts import BARRIERS
-from fuser_dist.lowering.moves import Communicating
+from fuser_dist.lowering.local.gemm import epilogue
+from fuser_dist.lowering.local.layouts import BARRIERS
+from fuser_dist.lowering.spmd.moves import Communicating
 from fuser_dist.ops.autodiff import CheckpointEnd
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.reduction import Attains

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, tostring
 
 from fuser_dist.ir.nodes import Tensor
-from fuser_dist.lowering.report import facts, pictures
-from fuser_dist.lowering.report.markup import element
-from fuser_dist.lowering.steps import Kernel, Start
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import describe
+from fuser_dist.plan.steps import Kernel, Start
+from fuser_dist.report import facts, pictures
+from fuser_dist.report.markup import element
 
 if TYPE_CHECKING:
-    from fuser_dist.lowering.plan import Plan
+    from fuser_dist.plan.plan import Plan
 
 _TENSOR_HEADS = ("tensor", "type", "sharding", "logical domain", "loop domain", "allocation domain")
 _MOST_NAMES = 6  # under one picture of shards

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fuser_dist.lowering.report import facts
+from fuser_dist.report import facts
 
 if TYPE_CHECKING:
-    from fuser_dist.lowering.plan import Plan
+    from fuser_dist.plan.plan import Plan
 
 
 def as_text(plan: "Plan", all_tensors: bool) -> str:

@@ -3,20 +3,20 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from fuser_dist.codegen.target import Target
 from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Node
-from fuser_dist.lowering.buffers import Place
-from fuser_dist.lowering.cost import group_of
-from fuser_dist.lowering.memory import Memory
-from fuser_dist.lowering.moves import Communicating
+from fuser_dist.ir.target import Target
+from fuser_dist.lowering.memory.addresses import Memory
 from fuser_dist.lowering.overlap.chunks import Chunk
-from fuser_dist.lowering.report.page import Page, page
-from fuser_dist.lowering.report.text import as_text
-from fuser_dist.lowering.steps import Kernel, Start, Step
-from fuser_dist.lowering.timeline import Span, timeline
+from fuser_dist.lowering.spmd.moves import Communicating
 from fuser_dist.ops.tensor_view import TensorView
+from fuser_dist.plan.buffers import Place
+from fuser_dist.plan.cost import group_of
+from fuser_dist.plan.steps import Kernel, Start, Step
+from fuser_dist.plan.timeline import Span, timeline
+from fuser_dist.report.page import Page, page
+from fuser_dist.report.text import as_text
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from dataclasses import replace
 from fuser_dist.codegen.generate import generate, scheduler_name
 from fuser_dist.codegen.job import Job
 from fuser_dist.codegen.segment import Segment
-from fuser_dist.codegen.target import Target
 from fuser_dist.ir.dtypes import FLOAT32
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Tensor
-from fuser_dist.lowering.buffers import Place
-from fuser_dist.lowering.gemm import Gemm
-from fuser_dist.lowering.layouts import Arrangement
-from fuser_dist.lowering.steps import Kernel, Start, Step, Wait
-from fuser_dist.lowering.transfer import Transfer
+from fuser_dist.ir.target import Target
+from fuser_dist.lowering.local.gemm import Gemm
+from fuser_dist.lowering.local.layouts import Arrangement
 from fuser_dist.ops.attending import AttentionBackward
+from fuser_dist.plan.buffers import Place
+from fuser_dist.plan.steps import Kernel, Start, Step, Wait
+from fuser_dist.plan.transfer import Transfer
 
 _MOST_FLYING = 8  # a transfer keeps its buffers until it is waited for
 

@@ -1,0 +1,1 @@
+"""The passes that turn the sharded program into one rank's kernels."""

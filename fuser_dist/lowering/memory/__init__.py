@@ -1,0 +1,1 @@
+"""The passes that give buffers their addresses, and share them."""

@@ -1,0 +1,1 @@
+"""What one rank runs: steps and buffers, and what they cost."""
