@@ -173,12 +173,12 @@ def checkpoint(f: Callable[..., Any]) -> Any:
 
     def body(*args: Any, **kwargs: Any) -> Any:
         trace = current_trace()
-        outer = trace.site.region
-        trace.site = trace.site._replace(region=next(trace.regions))
+        outer = trace.scope.region
+        trace.scope = trace.scope._replace(region=next(trace.regions))
         try:
             result = f(*args, **kwargs)
         finally:
-            trace.site = trace.site._replace(region=outer)
+            trace.scope = trace.scope._replace(region=outer)
         end = CheckpointEnd()
         return trees.tree_map(
             lambda x: _renamed(x, end) if isinstance(x, TensorView) else x, result

@@ -38,8 +38,8 @@ class _Halves:
             fixed = {i for i, arg in enumerate(arguments.args) if isinstance(arg, Static)}
             result, pullback, aux = traced_vjp(f.inline, args, has_aux, varied - fixed)
             structure, outputs = result_views((result, aux))
-            phase = tracer.site.phase + 1
-            tracer.site = tracer.site._replace(phase=phase)
+            phase = tracer.scope.phase + 1
+            tracer.scope = tracer.scope._replace(phase=phase)
             seeds: list[Tensor] = []
 
             def cotangent(out: Any) -> TensorView | None:

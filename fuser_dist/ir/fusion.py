@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fuser_dist.errors import TraceError
-from fuser_dist.ir.nodes import Node, Op, Shard, Site, Tensor
+from fuser_dist.ir.nodes import Node, Op, Scope, Shard, Tensor
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import describe
 
@@ -32,7 +32,7 @@ class Fusion:
     def consumers_in_phase(self) -> dict[Tensor, list[Node]]:
         """As `consumers`, without the nodes that read a result of another phase."""
         return {
-            t: [node for node in nodes if not t.node or node.site.phase == t.node.site.phase]
+            t: [node for node in nodes if not t.node or node.scope.phase == t.node.scope.phase]
             for t, nodes in self.consumers().items()
         }
 
@@ -63,7 +63,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.site = Site()
+        self.line, self.scope = "", Scope()  # of the nodes that are emitted next
 
     def __enter__(self) -> Self:
         self._token = _builder.set(self)
@@ -72,10 +72,14 @@ class Builder:
     def __exit__(self, *error: object) -> None:
         _builder.reset(self._token)
 
+    def stand_at(self, node: Node) -> None:
+        """What is emitted from now on has the line and the scope of `node`."""
+        self.line, self.scope = node.line, node.scope
+
     def emit(
         self, op: Op, *inputs: Tensor, shardings: Sequence[Sharding | None] | None = None
     ) -> tuple[Tensor, ...]:
-        node = Node(op, inputs, self.site, op.infer(*inputs), shardings)
+        node = Node(op, inputs, self.line, self.scope, op.infer(*inputs), shardings)
         self.nodes.append(node)
         return node.outputs
 
@@ -88,7 +92,7 @@ class Builder:
         """Emits the op of `node` on other operands of the same types."""
         types = [(tensor.shape, tensor.dtype) for tensor in node.outputs]
         shardings = shardings or [tensor.sharding for tensor in node.outputs]
-        self.nodes.append(Node(node.op, tuple(inputs), self.site, types, shardings))
+        self.nodes.append(Node(node.op, tuple(inputs), self.line, self.scope, types, shardings))
         return self.nodes[-1].outputs
 
     def finish(self, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> Fusion:
@@ -130,13 +134,48 @@ def emit_local(op: Op, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
 Visitor = Callable[[Node, list[Tensor]], Sequence[Tensor] | None]
 
 
-def rewrite(fusion: Fusion, visit: Visitor) -> Fusion:
-    """A new fusion. `visit` gets each node and its new operands; None from it keeps the node."""
-    new = {tensor: tensor for tensor in fusion.inputs}
-    with Builder() as builder:
-        for node in fusion.nodes:
-            builder.site = node.site
-            inputs = [new[tensor] for tensor in node.inputs]
-            outputs = visit(node, inputs) or builder.copy(node, inputs)
-            new.update(zip(node.outputs, outputs, strict=True))
-    return builder.finish(fusion.inputs, (new[tensor] for tensor in fusion.outputs))
+class Rewriter(Builder):
+    """Builds a new fusion from an `old` one. `new` maps each old tensor to the one in its place.
+
+    A pass that keeps the order of the nodes needs only `rewrite`. One that moves or merges nodes
+    calls `visit` and `define` in its own order, and then `result`.
+    """
+
+    def __init__(self, old: Fusion, inputs: Iterable[Tensor] | None = None) -> None:
+        """`inputs` replace the old fusion's own, as when their shapes or shardings change."""
+        super().__init__()
+        self.old = old
+        self.inputs = old.inputs if inputs is None else tuple(inputs)
+        self.new = dict(zip(old.inputs, self.inputs, strict=True))
+
+    def operands(self, node: Node) -> list[Tensor]:
+        return [self.new[tensor] for tensor in node.inputs]
+
+    def define(self, old: Iterable[Tensor], new: Iterable[Tensor]) -> None:
+        """Later readers of the `old` tensors get the `new` ones."""
+        self.new.update(zip(old, new, strict=True))
+
+    def visit(self, node: Node, visitor: Visitor | None = None) -> None:
+        """Replaces `node` by what `visitor` makes of it and its new operands, or else by a copy."""
+        self.stand_at(node)
+        inputs = self.operands(node)
+        self.define(node.outputs, (visitor and visitor(node, inputs)) or self.copy(node, inputs))
+
+    def result(self, outputs: Iterable[Tensor] | None = None) -> Fusion:
+        """The new fusion. `outputs` are new tensors that it gives in place of the usual ones."""
+        usual = (self.new[tensor] for tensor in self.old.outputs)
+        return self.finish(self.inputs, usual if outputs is None else outputs)
+
+    def run(self, visitor: Visitor | None = None) -> Fusion:
+        """Visits all nodes in order."""
+        with self:
+            for node in self.old.nodes:
+                self.visit(node, visitor)
+        return self.result()
+
+
+def rewrite(
+    fusion: Fusion, visitor: Visitor | None = None, inputs: Iterable[Tensor] | None = None
+) -> Fusion:
+    """A new fusion. `visitor` gets each node and its new operands; None from it keeps the node."""
+    return Rewriter(fusion, inputs).run(visitor)

@@ -30,13 +30,13 @@ class Kind(Enum):
     CONSTANT = "constant"  # data that the plan carries
 
 
-class Site(NamedTuple):
-    """Where a node comes from. Each pullback opens a `phase`, each checkpoint a `region`.
+class Scope(NamedTuple):
+    """The part of the program that a node belongs to.
 
-    A `derived` node is part of a gradient, and so is not the user's own.
+    Forward is `phase` 0, and each pullback opens the next. Each checkpoint is a `region`, and 0 is
+    outside them all. A `derived` node is part of a gradient, and so is not the user's own.
     """
 
-    line: str = ""
     phase: int = 0
     region: int = 0
     derived: bool = False
@@ -84,19 +84,20 @@ class Tensor:
 
 
 class Node:
-    """An op applied to tensors."""
+    """An op applied to tensors. Its `line` of source is for messages, and decides nothing."""
 
-    __slots__ = ("inputs", "op", "outputs", "site")
+    __slots__ = ("inputs", "line", "op", "outputs", "scope")
 
     def __init__(
         self,
         op: "Op",
         inputs: tuple[Tensor, ...],
-        site: Site,
+        line: str,
+        scope: Scope,
         types: Sequence[Type],
         shardings: Sequence[Sharding | None] | None = None,
     ) -> None:
-        self.op, self.inputs, self.site = op, inputs, site
+        self.op, self.inputs, self.line, self.scope = op, inputs, line, scope
         self.outputs = tuple(
             [Tensor(*t, shardings[i] if shardings else None, self) for i, t in enumerate(types)]
         )

@@ -116,7 +116,8 @@ class Inference:
         """Emits the program again, with reshards for annotations. Gives each tensor's new name."""
         builder, new = current_builder(), {tensor: tensor for tensor in self.fusion.inputs}
         for node in self.fusion.nodes:
-            builder.site, op = node.site, node.op
+            builder.stand_at(node)
+            op = node.op
             inputs = [new[tensor] for tensor in node.inputs]
             if isinstance(op, Annotation):
                 sharding = self.shardings[node.outputs[0]]

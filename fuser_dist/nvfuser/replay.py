@@ -42,7 +42,7 @@ def replay(fusion: Fusion, given: Mapping[Val, Any]) -> dict[Val, Any]:
             )
         values[val] = value
         for node in trace.nodes[first:]:
-            node.site = node.site._replace(line=val.line)
+            node.line = val.line
     return values
 
 
@@ -73,7 +73,7 @@ def placed_outputs(
                     val.line,
                 )
             sharding = target
-        trace.site = trace.site._replace(line=val.line)
+        trace.line = val.line
         view = core.apply(Marker(), core.TensorView(pinned(new[tensors[val]], sharding)))
         order = val.memory_order()
         if order != sorted(order) and (val.domains.chosen_allocation or not val.is_view):

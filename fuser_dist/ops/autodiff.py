@@ -8,7 +8,7 @@ from functools import reduce
 from fuser_dist import ops
 from fuser_dist.errors import user_line
 from fuser_dist.ir.dtypes import FLOATS
-from fuser_dist.ir.nodes import Kind, Node, Site, Tensor
+from fuser_dist.ir.nodes import Kind, Node, Scope, Tensor
 from fuser_dist.ops.placement import follow
 from fuser_dist.ops.pointwise import Cast, Identity, Marker, marked
 from fuser_dist.ops.slicing import Patch, sum_patches
@@ -44,10 +44,9 @@ def pull_back(
             if len(own) == 2 and not any(isinstance(share, Patch) for share in own):
                 shares[tensor] = [ops.add(*own)]
 
-    outer = trace.site
-    trace.site = Site(
-        outer.line if outer.derived else user_line(), outer.phase + 1, outer.region, True
-    )
+    line, outer = trace.line, trace.scope
+    trace.line = line if outer.derived else user_line()
+    trace.scope = Scope(outer.phase + 1, outer.region, derived=True)
     for output, cotangent in seeds:
         give(output.tensor, cotangent)
     totals: dict[Tensor, TensorView] = {}
@@ -61,7 +60,7 @@ def pull_back(
             total = follow(ops.zeros(step.shape, step.dtype) if total is None else total, argument)
             total.given_spec, totals[step.tensor] = step.given_spec, total
         elif any(tensor in shares for tensor in step.outputs):
-            trace.site = trace.site._replace(line=step.site.line)
+            trace.line = step.line
             results = [TensorView(tensor) for tensor in step.outputs]
             cotangents = [_total(shares.pop(tensor, []), tensor) for tensor in step.outputs]
             if cotangents[0] is not None and step.outputs[0] in regrouped:
@@ -72,7 +71,7 @@ def pull_back(
             grads = _through_composite(step, cotangents) if grads is None else grads
             for tensor, grad in zip(step.inputs, grads, strict=True):
                 give(tensor, grad)
-    trace.site = outer._replace(phase=trace.site.phase)
+    trace.line, trace.scope = line, outer._replace(phase=trace.scope.phase)
     return [totals.get(view.tensor) for view in inputs]
 
 

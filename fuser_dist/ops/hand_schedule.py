@@ -24,7 +24,7 @@ def with_hand_schedules(trace: Trace, fusion: Fusion) -> Fusion:
 
         def define(tensor: Tensor, value: Tensor) -> None:
             if tensor in targets:
-                builder.site = builder.site._replace(line=trace.lines[tensor])
+                builder.line = trace.lines[tensor]
                 (value,) = builder.emit(Reshard(targets[tensor]), value)
             if tensor in streams:
                 (value,) = builder.emit(streams[tensor], value)
@@ -33,7 +33,7 @@ def with_hand_schedules(trace: Trace, fusion: Fusion) -> Fusion:
         for tensor in fusion.inputs:
             define(tensor, tensor)
         for node in fusion.nodes:
-            builder.site = node.site
+            builder.stand_at(node)
             outputs = builder.copy(node, [new[tensor] for tensor in node.inputs])
             for tensor, value in zip(node.outputs, outputs, strict=True):
                 define(tensor, value)

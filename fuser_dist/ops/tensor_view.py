@@ -12,7 +12,7 @@ from fuser_dist.ir.domains import Domains, IterDomain
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.fusion import active_builder, current_builder
-from fuser_dist.ir.nodes import Op, Site, Tensor
+from fuser_dist.ir.nodes import Op, Tensor
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import Spec, spell
 from fuser_dist.ops.trace import Trace, current_trace
@@ -237,8 +237,8 @@ def as_view(value: object) -> TensorView:
 def apply_all(op: Op, *operands: TensorView) -> list[TensorView]:
     builder = current_builder()
     # A gradient keeps the line of the op that it derives from.
-    if isinstance(builder, Trace) and not builder.site.derived:
-        builder.site = Site(user_line(), *builder.site[1:])
+    if isinstance(builder, Trace) and not builder.scope.derived:
+        builder.line = user_line()
     mesh = next((view.mesh for view in operands if view.mesh is not None), None)
     return [TensorView(t, mesh) for t in builder.emit(op, *[view.tensor for view in operands])]
 

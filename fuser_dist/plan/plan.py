@@ -55,7 +55,7 @@ class Plan:
                 op, chunks, whole = node.op.whole.op, node.op.chunks, node.op.whole
             if isinstance(op, Communicating):
                 nbytes = op.nbytes(node.inputs[0].dtype)
-                where = op.cause, node.site.line, group_of(op, self.rank)
+                where = op.cause, node.line, group_of(op, self.rank)
                 own = Collective(op.routine, op.mesh_axes, nbytes, chunks, *where)
                 found[node] = shared.setdefault(whole, own)
         return found

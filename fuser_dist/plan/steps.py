@@ -33,7 +33,7 @@ class Kernel:
 
     @property
     def line(self) -> str:
-        return self.nodes[-1].site.line
+        return self.nodes[-1].line
 
     @property
     def is_library(self) -> bool:

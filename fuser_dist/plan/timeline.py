@@ -89,7 +89,7 @@ def leave_room_for_transfers(steps: Sequence[Step], program: Fusion, target: Tar
         for node in program.nodes
         if node.op.kind is Kind.LIBRARY and not isinstance(node.op, Stack)
     )
-    replicated = {node.site.line for node in libraries if _has_replicas(node.outputs[0].placed)}
+    replicated = {node.line for node in libraries if _has_replicas(node.outputs[0].placed)}
     share, link = target.rates.transfer_share, 0.0
     for step, start, end in timeline(steps, target.rates):
         if isinstance(step, Start):

@@ -71,9 +71,7 @@ def interface_rows(plan: "Plan") -> list[TensorRow]:
 def intermediate_rows(plan: "Plan") -> list[TensorRow]:
     """Every tensor of the global program, whether or not it ever lies in memory."""
     return [
-        _tensor_row(
-            f"{node.op.name} at {short(node.site.line)}", t, finalize(t, Schedule(), plan.rank)
-        )
+        _tensor_row(f"{node.op.name} at {short(node.line)}", t, finalize(t, Schedule(), plan.rank))
         for node in plan.program.nodes
         for t in node.outputs
         if t.shape

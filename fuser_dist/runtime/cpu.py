@@ -176,7 +176,7 @@ class CpuExecutable:
                 try:
                     results = node.op.numpy(*operands)
                 except FuserError as error:
-                    error.line = node.site.line
+                    error.line = node.line
                     raise
                 results = results if isinstance(results, tuple) else (results,)
                 for tensor, result in zip(node.outputs, results, strict=True):

@@ -126,7 +126,7 @@ class EmulatedExecutable(CpuExecutable):
             at += high - low
         if bad_index[0]:
             node = checks[bad_index[0] - 1]
-            raise node.op.error(bad_index[1], node.site.line)
+            raise node.op.error(bad_index[1], node.line)
 
 
 def emulate(patch, target=None):

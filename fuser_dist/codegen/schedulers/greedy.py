@@ -122,7 +122,7 @@ class _Kernel:
         assert isinstance(op, Sort)
         if length > LONGEST_SORT:
             raise BackendError(
-                f"a GPU sorts rows of up to {LONGEST_SORT} values, got {length}", node.site.line
+                f"a GPU sorts rows of up to {LONGEST_SORT} values, got {length}", node.line
             )
         selects = op.count <= MOST_SELECTED and op.count * 2 <= length
         indices = self._array(INT32, op.count if selects else length)

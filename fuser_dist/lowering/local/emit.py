@@ -30,7 +30,7 @@ def make_steps(work: Sequence[Segment | Node], arrangement: Arrangement) -> list
         if isinstance(item, Segment):
             steps.append(Kernel(item.scheduler, item, reads, writes))
         elif isinstance(item.op, Transfer):
-            steps.append(Start(item.op, reads, writes, item.site.line))
+            steps.append(Start(item.op, reads, writes, item.line))
         else:
             steps.append(
                 Kernel("matmul" if isinstance(item.op, Gemm) else "attention", item, reads, writes)

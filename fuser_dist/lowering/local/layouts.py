@@ -36,7 +36,7 @@ class Arrangement(Builder):
         self._copies: dict[Tensor, Tensor] = {}
         new = {tensor: tensor for tensor in fusion.inputs}
         for node in fusion.nodes:
-            self.site = node.site
+            self.stand_at(node)
             operands = [new[tensor] for tensor in node.inputs]
             if node.op.kind in BARRIERS:
                 operands = [
@@ -139,7 +139,7 @@ class Arrangement(Builder):
 
     def _result(self, tensor: Tensor, layout: Layout | None) -> Tensor:
         if tensor.node:
-            self.site = tensor.node.site
+            self.stand_at(tensor.node)
         if layout is None:
             tensor = self._in_memory(tensor, lambda _: True)
         wanted = Place.new(layout or Layout.dense(tensor.shape), tensor.dtype, Role.RESULT)

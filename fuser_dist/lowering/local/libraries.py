@@ -65,13 +65,13 @@ def _with_gemms(fusion: Fusion, target: Target) -> Fusion:
         keeps = gelu is not None and (value in results or len(users[value]) > 1)
         operands = [new[t] for t in (*node.inputs, *(bias.inputs[1:] if bias else ()))]
         gemm = Gemm(node.op.dtype, bias is not None, gelu is not None, keeps)
-        builder.site = node.site
+        builder.stand_at(node)
         made = emit_gemm(node.op, gemm, operands, users[value])
         new.update(zip([*(gelu.outputs if gelu else ()), value], made, strict=False))
 
     with Builder() as builder:
         for node in fusion.nodes:
-            builder.site = node.site
+            builder.stand_at(node)
             if node in waiting:
                 emit_call(waiting[node][0], node, waiting[node][1])
             elif isinstance(node.op, Contract) and _has_gemm(target, node):

@@ -18,7 +18,7 @@ def localize(fusion: Fusion, rank: int) -> Fusion:
     inputs = list(new.values())
     with Builder() as builder:
         for node in fusion.nodes:
-            builder.site = node.site
+            builder.stand_at(node)
             first = len(builder.nodes)
             results = _local(node, rank, [new[tensor] for tensor in node.inputs])
             for made in builder.nodes[first:]:

@@ -143,7 +143,7 @@ def _try_merge(early: _Group, late: _Group, order: dict[Node, int], target: Targ
     try:
         if ends and any(not ends.isdisjoint(root.reads) for root in roots):
             raise Refusal("the program ends a kernel between them")
-        if early.node.site.phase != late.node.site.phase and early.epoch != late.epoch:
+        if early.node.scope.phase != late.node.scope.phase and early.epoch != late.epoch:
             raise Refusal("they belong to forward and to backward")
         hoisted = _in_the_way(sources, early)
         if hoisted is not None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from fuser_dist.codegen.patterns import everywhere
 from fuser_dist.codegen.segment import Frame, Level, Segment
 from fuser_dist.ir.layout import Layout
-from fuser_dist.ir.nodes import Node, Site, Tensor
+from fuser_dist.ir.nodes import Node, Scope, Tensor
 from fuser_dist.lowering.memory.reuse import with_buffers
 from fuser_dist.ops.pointwise import Copy
 from fuser_dist.plan.buffers import Buffer, Place, Role
@@ -70,7 +70,7 @@ def _reads_in_step(step: Kernel | Start, argument: Place, result: Place) -> bool
 
 def copy_kernel(source: Place, target: Place, line: str) -> Kernel:
     tensor = Tensor(source.layout.shape, source.dtype)
-    node = Node(Copy(), (tensor,), Site(line), [(tensor.shape, tensor.dtype)])
+    node = Node(Copy(), (tensor,), line, Scope(), [(tensor.shape, tensor.dtype)])
     frame = Frame(everywhere(tensor.size), (Level.ELEMENT,))
     segment = Segment(
         "pointwise", frame, (node,), (node,), (tensor,), node.outputs, frozenset(), ()

@@ -58,14 +58,14 @@ def bucket(fusion: Fusion, rates: Rates) -> Fusion:
     for node in reversed(fusion.nodes):
         if node.op.kind is Kind.LIBRARY or node in urgent:
             urgent.update(
-                t.node for t in node.inputs if t.node and t.node.site.phase == node.site.phase
+                t.node for t in node.inputs if t.node and t.node.scope.phase == node.scope.phase
             )
     members = {
         node: op
         for node in fusion.nodes
         if isinstance(op := node.op, Collective)
         and (op.routine, op.source.combine) == ("allreduce", "sum")
-        and node.site.phase
+        and node.scope.phase
         and node not in urgent
         and op.nbytes(node.inputs[0].dtype) <= small
     }
@@ -77,7 +77,7 @@ def bucket(fusion: Fusion, rates: Rates) -> Fusion:
     held: list[Node] = []  # what reads the results of open buckets
 
     def emit(node: Node) -> None:
-        builder.site = node.site
+        builder.stand_at(node)
         new.update(
             zip(node.outputs, builder.copy(node, [new[t] for t in node.inputs]), strict=True)
         )
@@ -87,7 +87,8 @@ def bucket(fusion: Fusion, rates: Rates) -> Fusion:
             if len(nodes) == 1:
                 emit(nodes[0])
                 continue
-            builder.site, first = nodes[-1].site, members[nodes[0]]
+            builder.stand_at(nodes[-1])
+            first = members[nodes[0]]
             op = Bucket(
                 *(first.source, first.target, first.routine, first.mesh_axes),
                 tuple(members[node] for node in nodes),
@@ -107,12 +108,12 @@ def bucket(fusion: Fusion, rates: Rates) -> Fusion:
         for node in fusion.nodes:
             waits = any(tensor not in new for tensor in node.inputs)
             if (
-                node.site.phase != phase
+                node.scope.phase != phase
                 or nbytes > _FULL * small
                 or (waits and node.op.kind is Kind.COLLECTIVE)
             ):
                 close()
-                phase, nbytes, waits = node.site.phase, 0, False
+                phase, nbytes, waits = node.scope.phase, 0, False
             if node in members:
                 own, dtype = members[node], node.inputs[0].dtype
                 buckets.setdefault((own.source.mesh, own.mesh_axes, dtype), []).append(node)

@@ -55,17 +55,17 @@ class _Pipeliner(Builder):
     def run(self, chunked: set[Node]) -> Fusion:
         fusion, phase = self.stream.fusion, 0
         for node in fusion.nodes:
-            if node.site.phase != phase:
+            if node.scope.phase != phase:
                 self._flush()
                 self.parts.clear()  # only whole tensors are saved for a later phase
-                phase = node.site.phase
+                phase = node.scope.phase
             stacked = node not in chunked and self._works_stacked(node)
             if node in chunked or (stacked and isinstance(node.op, Move)):
                 self.waiting[node.outputs[0]] = node
                 continue
             if any(tensor in self.waiting for tensor in node.inputs):
                 self._flush()
-            self.site = node.site
+            self.stand_at(node)
             axes = self.stream.followers[node] if stacked else [None] * len(node.inputs)
             pairs = zip(node.inputs, axes, strict=False)
             results = self.copy(node, [self._whole(t, axis is not None) for t, axis in pairs])
@@ -74,9 +74,10 @@ class _Pipeliner(Builder):
         self._flush()
         outputs = []
         for tensor in fusion.outputs:
-            self.site = tensor.node.site if tensor.node else self.site
+            if tensor.node:
+                self.stand_at(tensor.node)
             outputs.append(self._whole(tensor, False))
-        self.nodes.sort(key=lambda node: node.site.phase)
+        self.nodes.sort(key=lambda node: node.scope.phase)
         return self.finish(fusion.inputs, outputs)
 
     def _in_order(self, tensor: Tensor) -> bool:
@@ -144,7 +145,8 @@ class _Pipeliner(Builder):
             for node in nodes:
                 self._emit_chunk(node, chunk)
         for node in nodes:
-            self.site, (result,) = node.site, node.outputs
+            self.stand_at(node)
+            (result,) = node.outputs
             parts, own = [self.parts[result, chunk] for chunk in chunks], [result.placed]
             if not self._is_sum(result):
                 stack = Stack(self.stream.axes[result], result)
@@ -158,7 +160,8 @@ class _Pipeliner(Builder):
                 del self.parts[result, chunk]
 
     def _emit_chunk(self, node: Node, chunk: int) -> None:
-        self.site, (result,) = node.site, node.outputs
+        self.stand_at(node)
+        (result,) = node.outputs
         pairs = zip(node.inputs, self.stream.followers[node], strict=False)
         inputs = [self._whole(t, False) if a is None else self._part(t, chunk) for t, a in pairs]
         sharding = result.placed if self._is_sum(result) else self._sharding(result, chunk)

@@ -97,7 +97,7 @@ class Stream:
         """The nodes of the same phase with which a node can share chunks."""
         for tensor in node.outputs if forward else node.inputs:
             for other in self.users[tensor] if forward else [tensor.node]:
-                if other and other.site.phase == node.site.phase and self.can_chunk(other):
+                if other and other.scope.phase == node.scope.phase and self.can_chunk(other):
                     producer, user = (node, other) if forward else (other, node)
                     if self.followers[producer][-1] is not None and self.takes_chunks(user, tensor):
                         yield other

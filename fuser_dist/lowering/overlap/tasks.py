@@ -36,8 +36,8 @@ def phases(fusion: Fusion, rates: Rates) -> list[tuple[list[Node], list[Task]]]:
     """The nodes and the tasks of forward and of each backward, which are ordered apart."""
     users, results = fusion.consumers_in_phase(), set(fusion.outputs)
     for node in fusion.nodes:
-        results.update(t for t in node.inputs if t.node and t.node.site.phase != node.site.phase)
-    runs = [list(run) for _, run in itertools.groupby(fusion.nodes, lambda node: node.site.phase)]
+        results.update(t for t in node.inputs if t.node and t.node.scope.phase != node.scope.phase)
+    runs = [list(run) for _, run in itertools.groupby(fusion.nodes, lambda node: node.scope.phase)]
     return [(nodes, _tasks(nodes, users, results, rates)) for nodes in runs]
 
 

@@ -22,7 +22,7 @@ def partition(fusion: Fusion) -> Fusion:
     """Each backward phase gets copies of what it recomputes, just before their first use."""
     phases: dict[int, list[Node]] = {}
     for node in fusion.nodes:
-        phases.setdefault(node.site.phase, []).append(node)
+        phases.setdefault(node.scope.phase, []).append(node)
     if len(phases) < 2:
         return fusion
     stored = _in_memory_anyway(fusion)
@@ -36,10 +36,11 @@ def partition(fusion: Fusion) -> Fusion:
             for node in nodes:
                 missing = _ancestors(node.inputs, recomputed, copies)
                 for early in sorted(missing, key=order.__getitem__):
-                    builder.site = early.site._replace(phase=phase, region=0)
+                    builder.line = early.line
+                    builder.scope = early.scope._replace(phase=phase, region=0)
                     inputs = [copies.get(t) or new[t] for t in early.inputs]
                     copies.update(zip(early.outputs, builder.copy(early, inputs), strict=True))
-                builder.site = node.site
+                builder.stand_at(node)
                 inputs = [copies.get(t) or new[t] for t in node.inputs]
                 new.update(zip(node.outputs, builder.copy(node, inputs), strict=True))
     return builder.finish(fusion.inputs, [new[tensor] for tensor in fusion.outputs])
@@ -50,9 +51,9 @@ def split(fusion: Fusion, results: int, phase: int) -> tuple[Fusion, Fusion, lis
 
     Backward takes what was saved, then the inputs at the returned positions.
     """
-    late = [node for node in fusion.nodes if node.site.phase >= phase]
+    late = [node for node in fusion.nodes if node.scope.phase >= phase]
     read = [t for node in late for t in node.inputs] + list(fusion.outputs[results:])
-    saved = [t for t in dict.fromkeys(read) if t.node and t.node.site.phase < phase]
+    saved = [t for t in dict.fromkeys(read) if t.node and t.node.scope.phase < phase]
     outputs = (*fusion.outputs[:results], *saved)
     forward = Fusion(fusion.inputs, live_nodes(fusion.nodes, outputs), outputs)
 
@@ -62,7 +63,7 @@ def split(fusion: Fusion, results: int, phase: int) -> tuple[Fusion, Fusion, lis
     new = {tensor: Tensor(tensor.shape, tensor.dtype, tensor.sharding) for tensor in taken}
     with Builder() as builder:
         for node in late:
-            builder.site = node.site
+            builder.stand_at(node)
             copies = builder.copy(node, [new[tensor] for tensor in node.inputs])
             new.update(zip(node.outputs, copies, strict=True))
     backward = builder.finish([new[t] for t in taken], [new[t] for t in fusion.outputs[results:]])
@@ -97,7 +98,11 @@ def _in_memory_anyway(fusion: Fusion) -> set[Tensor]:
         if barrier:
             stored.update(node.outputs)
         for tensor in node.inputs:
-            if tensor.node and tensor.node.site.phase == node.site.phase and depth[tensor] < level:
+            if (
+                tensor.node
+                and tensor.node.scope.phase == node.scope.phase
+                and depth[tensor] < level
+            ):
                 if barrier or depth[tensor]:
                     stored.add(_viewed(tensor))
     # A GEMM that adds its own bias writes the sum, and never the bare product.
@@ -114,14 +119,14 @@ def _must_recompute(node: Node) -> bool:
     gathers_stored = (
         isinstance(op, Communicating) and op.source.has_stored and not op.target.has_stored
     )
-    return gathers_stored or node.site.region != 0
+    return gathers_stored or node.scope.region != 0
 
 
 def _recomputed(late: Sequence[Node], stored: set[Tensor], compared: set[Tensor]) -> set[Node]:
     """The earlier nodes that the phase `late` runs again. `compared` tensors must not change."""
-    phase = late[0].site.phase
+    phase = late[0].scope.phase
     needed = list(
-        dict.fromkeys(t for n in late for t in n.inputs if t.node and t.node.site.phase < phase)
+        dict.fromkeys(t for n in late for t in n.inputs if t.node and t.node.scope.phase < phase)
     )
     # What a library reads from memory in both phases is there already, and would be written twice.
     kept = {_viewed(t) for node in late if node.op.kind in BARRIERS for t in node.inputs} & stored
@@ -137,7 +142,7 @@ def _recomputed(late: Sequence[Node], stored: set[Tensor], compared: set[Tensor]
 
     def price(tensor: Tensor) -> int | None:
         node = tensor.node
-        if node and isinstance(node.op, CheckpointEnd) and not node.site.region:
+        if node and isinstance(node.op, CheckpointEnd) and not node.scope.region:
             return tensor.nbytes
         if node and (_must_recompute(node) or node.op.kind is Kind.VIEW):
             return None

@@ -90,11 +90,11 @@ def _forward(
             target = target._replace(mesh=operands[0].mesh)
         return Placement(target.mesh, (), (target,), (target,))
     mesh, *others = dict.fromkeys([s.mesh for s in operands if s.mesh is not None]) or [None]
-    if others and not node.site.derived:
+    if others and not node.scope.derived:
         raise ShardingError(
             f"{node.op.name}: its operands lie on {mesh} and on {others[0]}; "
             "move one with ops.reshard(x, spec, mesh)",
-            node.site.line,
+            node.line,
         )
     if others:  # a tensor on no mesh was used on several, and its gradients meet on the first
         operands = tuple(

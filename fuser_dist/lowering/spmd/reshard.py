@@ -39,7 +39,7 @@ class _Resharder(Builder):
     def run(self) -> Fusion:
         inputs = list(self.new.values())
         for node in self.fusion.nodes:
-            self.site = node.site
+            self.stand_at(node)
             for tensor, result in zip(node.outputs, self._node(node), strict=True):
                 needs = self.needs.get(tensor, [])
                 if result.placed.pending and (len(needs) > 1 or tensor in self.results):
@@ -148,7 +148,7 @@ class _Resharder(Builder):
                 (self.shared[key],) = self.copy(producer, [narrow], [narrow.placed])
             return self.shared[key]
         # The gather of a stored tensor serves one use only, so that it is freed after it.
-        use = (self.site.phase, self.library_calls) if source.has_stored else None
+        use = (self.scope.phase, self.library_calls) if source.has_stored else None
         for move in moves:
             tensor = self._step(tensor, move, use, f"{cause} needs {describe(target)}")
         return tensor

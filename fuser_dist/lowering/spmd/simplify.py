@@ -15,7 +15,7 @@ def simplify(fusion: Fusion) -> Fusion:
             return inputs[:1]
         if not inputs and node.outputs[0].shape:
             return None  # each use of a constant tensor may want another sharding
-        key = (node.op, node.site.region if inputs else 0, *inputs)
+        key = (node.op, node.scope.region if inputs else 0, *inputs)
         outputs = seen.get(key)
         if outputs is None:
             outputs = seen[key] = current_builder().copy(node, inputs)

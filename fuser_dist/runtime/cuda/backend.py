@@ -110,7 +110,7 @@ class CudaBackend:
         return self._transport
 
     def report(self, node: Node) -> list[int]:
-        number = self._checks.setdefault((node.op, node.site.line), len(self._checks) + 1)
+        number = self._checks.setdefault((node.op, node.line), len(self._checks) + 1)
         return [self._pinned.ptr, number]
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
