@@ -159,7 +159,8 @@ class Rewriter(Builder):
         """Replaces `node` by what `visitor` makes of it and its new operands, or else by a copy."""
         self.stand_at(node)
         inputs = self.operands(node)
-        self.define(node.outputs, (visitor and visitor(node, inputs)) or self.copy(node, inputs))
+        results = visitor(node, inputs) if visitor else None
+        self.define(node.outputs, self.copy(node, inputs) if results is None else results)
 
     def result(self, outputs: Iterable[Tensor] | None = None) -> Fusion:
         """The new fusion. `outputs` are new tensors that it gives in place of the usual ones."""

@@ -1,4 +1,8 @@
-"""Immutable nodes and tensors, and `Op`, the declaration that every op fills in."""
+"""Immutable nodes and tensors, and `Op`, the declaration that every op fills in.
+
+Programs and cached plans share nodes, so a pass makes new ones and never changes one. Their
+attributes are `Final`: mypy rejects an assignment, and planning pays nothing for the check.
+"""
 
 import dataclasses
 import math
@@ -6,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Final, NamedTuple, Protocol
 
 import numpy as np
 
@@ -54,7 +58,10 @@ class Tensor:
         sharding: Sharding | None = None,
         node: "Node | None" = None,
     ) -> None:
-        self.shape, self.dtype, self.sharding, self.node = shape, dtype, sharding, node
+        self.shape: Final = shape
+        self.dtype: Final = dtype
+        self.sharding: Final = sharding
+        self.node: Final = node
 
     @property
     def size(self) -> int:
@@ -97,8 +104,11 @@ class Node:
         types: Sequence[Type],
         shardings: Sequence[Sharding | None] | None = None,
     ) -> None:
-        self.op, self.inputs, self.line, self.scope = op, inputs, line, scope
-        self.outputs = tuple(
+        self.op: Final = op
+        self.inputs: Final = inputs
+        self.line: Final = line
+        self.scope: Final = scope
+        self.outputs: Final[tuple[Tensor, ...]] = tuple(
             [Tensor(*t, shardings[i] if shardings else None, self) for i, t in enumerate(types)]
         )
 
@@ -170,6 +180,11 @@ class Op:
     # Whether `local` copes with empty tensors. If not, it is skipped: empty operands give the
     # identity of the rule's `combine`.
     fills_empty: ClassVar[bool] = False
+    # Whether it only says how its first operand should lie. If so, it has `target_sharding`.
+    sets_sharding: ClassVar[bool] = False
+    # Whether backward must see the very bits that its first operand had in forward. A value that
+    # is computed again in another kernel may round differently.
+    needs_same_bits: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -191,6 +206,10 @@ class Op:
 
     def rule(self, *shapes: Shape) -> Rule:
         """The factor rule for operands of these shapes."""
+        raise NotImplementedError
+
+    def target_sharding(self, *operands: Sharding) -> Sharding:
+        """How the result of an op that `sets_sharding` lies, given how its operands do."""
         raise NotImplementedError
 
     def linear_in(self, node: Node) -> tuple[int, ...]:
@@ -236,6 +255,13 @@ class Op:
 
     def unview(self, layout: Layout, shape: Shape) -> Layout | None:
         """The layout that a view's operand needs for the result to have `layout`."""
+        return None
+
+    def slots(self, node: Node, layout: Layout) -> Sequence[Layout] | None:
+        """Where each operand lies in a result with `layout`, if the op only sets them side by side.
+
+        The operands' producers may then write straight into the result, and the op needs no kernel.
+        """
         return None
 
     def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:

@@ -16,13 +16,12 @@ from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.target import Target, current_rates
 from fuser_dist.lowering.local.emit import insert_waits, make_steps, schedule_kernels
 from fuser_dist.lowering.local.finalize import Schedule, allocation_layout, finalize
-from fuser_dist.lowering.local.joins import dissolve_joins
 from fuser_dist.lowering.local.layouts import Arrangement
 from fuser_dist.lowering.local.libraries import choose_libraries
 from fuser_dist.lowering.local.localize import localize
 from fuser_dist.lowering.local.segmenter import segment
 from fuser_dist.lowering.memory.addresses import plan_memory
-from fuser_dist.lowering.memory.donation import can_overwrite, overwrite_donated
+from fuser_dist.lowering.memory.donation import has_own_addresses, overwrite_donated
 from fuser_dist.lowering.memory.reuse import save_memory
 from fuser_dist.lowering.overlap import choices
 from fuser_dist.lowering.overlap.chunks import unchunked
@@ -124,7 +123,7 @@ def plan_rank(
     donations = {
         o: i
         for o, i in program.donations.items()
-        if can_overwrite(layouts[i]) and outputs[o].placed.holds(rank)
+        if has_own_addresses(layouts[i]) and outputs[o].placed.holds(rank)
     }
 
     def result_layout(i: int) -> Layout | None:
@@ -140,7 +139,7 @@ def plan_rank(
         arrangement.place_of(t) or arrangement.ensure_place(t) for t in arrangement.fusion.outputs
     ]
 
-    work = dissolve_joins(make_steps(segment(arrangement, target), arrangement))
+    work = make_steps(segment(arrangement, target), arrangement)
     work = overwrite_donated(work, {results[o]: inputs[i] for o, i in donations.items()})
     results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
     steps = insert_waits(schedule_kernels(save_memory(work), target), bool(program.overlap))

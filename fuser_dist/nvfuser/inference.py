@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fuser_dist.ir.factors import Assignment, Dims, Rule
-from fuser_dist.ir.fusion import Fusion, current_builder, emit
+from fuser_dist.ir.fusion import Fusion, Rewriter, current_builder, emit
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.mesh.cuts import same_owners
 from fuser_dist.mesh.device_mesh import DeviceMesh
@@ -40,7 +40,7 @@ def pinned(tensor: Tensor, sharding: Sharding) -> Tensor:
 
 
 def _offer(rule: Rule, axes: Dims, sharding: Sharding) -> Assignment:
-    """An axis that is sliced, padded or joined corresponds to none."""
+    """The cuts that a tensor passes on to an op. Those of a sliced, padded or joined axis stop."""
     return {f: cuts for f, cuts in rule.read(axes, sharding).items() if f not in rule.families}
 
 
@@ -113,19 +113,21 @@ class Inference:
         )
 
     def emit(self) -> dict[Tensor, Tensor]:
-        """Emits the program again, with reshards for annotations. Gives each tensor's new name."""
-        builder, new = current_builder(), {tensor: tensor for tensor in self.fusion.inputs}
-        for node in self.fusion.nodes:
-            builder.stand_at(node)
-            op = node.op
-            inputs = [new[tensor] for tensor in node.inputs]
-            if isinstance(op, Annotation):
-                sharding = self.shardings[node.outputs[0]]
-                scatters = not self.reduced_over[node.inputs[0]].isdisjoint(sharding.cut_axes)
-                binds = op.given is not None or len(inputs) > 1 or scatters
-                new[node.outputs[0]] = pinned(inputs[0], sharding) if binds else inputs[0]
-                continue
-            for i, tensor in enumerate(inputs):
-                inputs[i] = pinned(tensor, self._need(node, i)) if self._loses(node, i) else tensor
-            new.update(zip(node.outputs, builder.copy(node, inputs), strict=True))
-        return new
+        """Adds the program to the trace again, with reshards in place of its annotations.
+
+        The result maps each tensor to its counterpart there.
+        """
+        rewriter = Rewriter(self.fusion)
+        rewriter.run(self._with_reshards)
+        current_builder().nodes += rewriter.nodes
+        return rewriter.new
+
+    def _with_reshards(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
+        if isinstance(node.op, Annotation):
+            sharding = self.shardings[node.outputs[0]]
+            scatters = not self.reduced_over[node.inputs[0]].isdisjoint(sharding.cut_axes)
+            binds = node.op.given is not None or len(inputs) > 1 or scatters
+            return [pinned(inputs[0], sharding) if binds else inputs[0]]
+        for i, tensor in enumerate(inputs):
+            inputs[i] = pinned(tensor, self._need(node, i)) if self._loses(node, i) else tensor
+        return current_builder().copy(node, inputs)

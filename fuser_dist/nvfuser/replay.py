@@ -22,7 +22,7 @@ def replay(fusion: Fusion, given: Mapping[Val, Any]) -> dict[Val, Any]:
     """Each needed value as a traced one or a number. Tensors carry their annotations."""
     trace, values = current_trace(), dict[Val, Any]()
     for val in fusion.needed():
-        first = len(trace.nodes)
+        trace.line = trace.recorded_line = val.line
         operands = trees.tree_map(lambda x: values[x] if isinstance(x, Val) else x, val.operands)
         if isinstance(val, TensorView) and val.reduction:
             operands, i = list(operands), val.reduction.operand
@@ -41,8 +41,7 @@ def replay(fusion: Fusion, given: Mapping[Val, Any]) -> dict[Val, Any]:
                 Annotation(sharding if closed or sharding.mesh else None, closed), value
             )
         values[val] = value
-        for node in trace.nodes[first:]:
-            node.line = val.line
+    trace.recorded_line = None
     return values
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import reduce
 
 from fuser_dist import ops
-from fuser_dist.errors import user_line
 from fuser_dist.ir.dtypes import FLOATS
 from fuser_dist.ir.nodes import Kind, Node, Scope, Tensor
 from fuser_dist.ops.placement import follow
@@ -45,7 +44,7 @@ def pull_back(
                 shares[tensor] = [ops.add(*own)]
 
     line, outer = trace.line, trace.scope
-    trace.line = line if outer.derived else user_line()
+    trace.line = line if outer.derived else trace.caller_line()
     trace.scope = Scope(outer.phase + 1, outer.region, derived=True)
     for output, cotangent in seeds:
         give(output.tensor, cotangent)

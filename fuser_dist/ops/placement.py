@@ -15,7 +15,11 @@ from fuser_dist.ops.trace import current_trace
 
 @dataclass(frozen=True)
 class Reshard(Identity):
+    sets_sharding = True
     target: Sharding
+
+    def target_sharding(self, *operands: Sharding) -> Sharding:
+        return self.target
 
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
         return [follow(cotangents[0], inputs[0])]
@@ -27,6 +31,11 @@ class Reshard(Identity):
 @dataclass(frozen=True)
 class Follow(Identity):
     """Its first operand, lying as the second does. It does not read the second."""
+
+    sets_sharding = True
+
+    def target_sharding(self, *operands: Sharding) -> Sharding:
+        return operands[1]
 
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
         return [follow(cotangents[0], inputs[0]), None]

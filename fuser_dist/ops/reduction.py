@@ -36,6 +36,8 @@ class Attains(Elementwise):
     It must see the values that were reduced: computed again, they may round differently.
     """
 
+    needs_same_bits = True
+
 
 @dataclass(frozen=True)
 class Reduce(Op):

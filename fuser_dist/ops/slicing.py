@@ -155,6 +155,10 @@ class Concat(Op):
     def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
         return [concat([TensorView(tensor) for tensor in inputs], self.axis).tensor]
 
+    def slots(self, node: Node, layout: Layout) -> Sequence[Layout]:
+        stretches = itertools.pairwise(self.starts(node.inputs))
+        return [layout.narrow(self.axis, start, stop - start) for start, stop in stretches]
+
 
 def narrow(x: TensorView, axis: int, start: int, stop: int) -> TensorView:
     return x if stop - start == x.shape[axis] else apply(Slice(axis, start, stop), x)

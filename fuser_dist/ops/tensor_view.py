@@ -238,7 +238,7 @@ def apply_all(op: Op, *operands: TensorView) -> list[TensorView]:
     builder = current_builder()
     # A gradient keeps the line of the op that it derives from.
     if isinstance(builder, Trace) and not builder.scope.derived:
-        builder.line = user_line()
+        builder.line = builder.caller_line()
     mesh = next((view.mesh for view in operands if view.mesh is not None), None)
     return [TensorView(t, mesh) for t in builder.emit(op, *[view.tensor for view in operands])]
 

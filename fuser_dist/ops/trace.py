@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fuser_dist.errors import TraceError
+from fuser_dist.errors import TraceError, user_line
 from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.fusion import Builder, current_builder
 from fuser_dist.ir.nodes import Op, Tensor
@@ -28,6 +28,11 @@ class Trace(Builder):
         self.device_meshes: dict[Tensor, DeviceMesh] = {}
         self.guessed_meshes: dict[Tensor, DeviceMesh] = {}
         self.lines: dict[Tensor, str] = {}
+        self.recorded_line: str | None = None  # set while an op that was recorded earlier is traced
+
+    def caller_line(self) -> str:
+        """The line of the user's program that applies the current op."""
+        return self.recorded_line or user_line()
 
     def emit(
         self, op: Op, *inputs: Tensor, shardings: Sequence[Sharding | None] | None = None

@@ -6,57 +6,56 @@ views and concatenations to the producer, which writes it that way. A copy is th
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from fuser_dist.ir.fusion import Builder, Fusion
+from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.ops.creation import Table
+from fuser_dist.lowering.local.joins import Join
 from fuser_dist.ops.pointwise import Copy
-from fuser_dist.ops.slicing import Concat
 from fuser_dist.plan.buffers import Buffer, Place, Role
 
 BARRIERS = (Kind.LIBRARY, Kind.COLLECTIVE)
 _MOST_NESTED = 64  # concatenations that one need travels through
+_ALIGNMENT = 16  # bytes. A buffer starts on such a boundary, and libraries count on that.
 
 
-class Arrangement(Builder):
-    """`fusion` with the copies it needs, `places` for what lies in memory, and the `in_parts`
-    concatenations, whose parts are written where they belong."""
+class _Request(NamedTuple):
+    """What it takes for a tensor to lie at a place without a copy."""
+
+    places: dict[Tensor, Place]  # where producers must write
+    in_parts: list[Node]  # the concatenations that are then made in place
+
+
+class Arrangement(Rewriter):
+    """The new `fusion`, with the copies that it needs, and `places` for what lies in memory.
+
+    The concatenations `in_parts` need no kernel: each part is written in its slot of the whole.
+    """
 
     def __init__(
         self, fusion: Fusion, inputs: Sequence[Layout], results: Sequence[Layout | None]
     ) -> None:
         """A result with the layout None may lie in any way, and share memory with others."""
-        super().__init__()
+        super().__init__(fusion)
         self.in_parts: set[Node] = set()
-        self.places = {
-            tensor: Place(Buffer(Role.INPUT, tensor.nbytes, slot=i), layout, tensor.dtype)
-            for i, (tensor, layout) in enumerate(zip(fusion.inputs, inputs, strict=True))
-        }
+        self.places: dict[Tensor, Place] = {}
+        self._tenants: dict[Buffer, list[Tensor]] = {}  # the tensors that lie in each buffer
         self._copies: dict[Tensor, Tensor] = {}
-        new = {tensor: tensor for tensor in fusion.inputs}
+        for i, (tensor, layout) in enumerate(zip(fusion.inputs, inputs, strict=True)):
+            buffer = Buffer(Role.INPUT, tensor.nbytes, slot=i)
+            self._settle(tensor, Place(buffer, layout, tensor.dtype))
         for node in fusion.nodes:
-            self.stand_at(node)
-            operands = [new[tensor] for tensor in node.inputs]
-            if node.op.kind in BARRIERS:
-                operands = [
-                    self._in_memory(t, partial(node.op.accepts, dtype=t.dtype, result=None))
-                    for t in operands
-                ]
-            new.update(zip(node.outputs, self.copy(node, operands), strict=True))
-            if isinstance(node.op, Table):
-                (table,) = self.nodes[-1].outputs
-                buffer = Buffer(Role.CONSTANT, table.nbytes, node.op.data)
-                self.places[table] = Place(buffer, Layout.dense(table.shape), table.dtype)
-
+            self.visit(node, self._arranged)
         outputs = [
-            self._result(new[t], lay) for t, lay in zip(fusion.outputs, results, strict=True)
+            self._result(self.new[tensor], layout)
+            for tensor, layout in zip(fusion.outputs, results, strict=True)
         ]
         for node in self.nodes:
             if node.op.kind in BARRIERS:
                 for tensor in node.outputs:
                     self.ensure_place(tensor)
-        self.fusion = self.finish(fusion.inputs, outputs)
+        self.fusion = self.result(outputs)
 
     def place_of(self, tensor: Tensor) -> Place | None:
         """Where a tensor lies, if it or what it is a strided view of is in memory."""
@@ -67,8 +66,43 @@ class Arrangement(Builder):
 
     def ensure_place(self, tensor: Tensor) -> Place:
         if tensor not in self.places:
-            self.places[tensor] = Place.new(Layout.dense(tensor.shape), tensor.dtype)
+            self._settle(tensor, self._default_place(tensor))
         return self.places[tensor]
+
+    def _default_place(self, tensor: Tensor) -> Place:
+        """New memory for an intermediate tensor of which nothing needs a particular layout."""
+        return Place.new(Layout.dense(tensor.shape), tensor.dtype)
+
+    def _settle(self, tensor: Tensor, place: Place) -> None:
+        self.places[tensor] = place
+        self._tenants.setdefault(place.buffer, []).append(tensor)
+
+    def _arranged(self, node: Node, operands: list[Tensor]) -> Sequence[Tensor]:
+        if isinstance(node.op, Join):
+            return self._join(node, node.op, operands)
+        if node.op.kind in BARRIERS:
+            operands = [
+                self._in_memory(t, partial(node.op.accepts, dtype=t.dtype, result=None))
+                for t in operands
+            ]
+        results = self.copy(node, operands)
+        if node.op.kind is Kind.CONSTANT:
+            (table,) = results
+            buffer = Buffer(Role.CONSTANT, table.nbytes, node.op.numpy().tobytes())
+            self._settle(table, Place(buffer, Layout.dense(table.shape), table.dtype))
+        return results
+
+    def _join(self, node: Node, op: Join, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Concatenates in place, and copies just the parts that cannot be written in their slot."""
+        place = self._default_place(node.outputs[0])
+        parts = [
+            self._at(part, place._replace(layout=slot))
+            for part, slot in zip(parts, op.slots(node, place.layout), strict=True)
+        ]
+        (whole,) = self.copy(node, parts)
+        self._settle(whole, place)
+        self.in_parts.add(self.nodes[-1])
+        return [whole]
 
     def _base(self, tensor: Tensor) -> tuple[Tensor, list[Node]]:
         """What a tensor is a view of, and the views from it to the tensor."""
@@ -78,56 +112,82 @@ class Arrangement(Builder):
             tensor = tensor.node.inputs[0]
         return tensor, views[::-1]
 
-    def _request(self, tensor: Tensor, place: Place, nested: int = 0) -> dict[Tensor, Place] | None:
-        """The places that producers must write to for `tensor` to lie at `place`, if they can."""
+    def _request(self, tensor: Tensor, place: Place, nested: int = 0) -> _Request | None:
+        """None if `tensor` cannot lie at `place` without a copy. It changes nothing yet."""
         base, views = self._base(tensor)
         layout: Layout | None = place.layout
         for view in reversed(views):
             layout = layout and view.op.unview(layout, view.inputs[0].shape)
         node = base.node
-        if layout is None or node is None or base in self.places:
+        if layout is None or node is None:
             return None
+        place = place._replace(layout=layout)
+        if base in self.places:
+            return self._request_move(self.places[base], place)
         if node.op.kind in BARRIERS and not node.op.accepts(
             layout, base.dtype, node.outputs.index(base)
         ):
             return None
-        place = place._replace(layout=layout)
-        return {base: place} | (self._request_parts(node, place, nested) or {})
+        return self._request_parts(node, place, nested) or _Request({base: place}, [])
 
-    def _request_parts(self, node: Node, place: Place, nested: int) -> dict[Tensor, Place] | None:
-        if not isinstance(node.op, Concat) or nested == _MOST_NESTED:
+    def _request_parts(self, node: Node, place: Place, nested: int) -> _Request | None:
+        """Passes the need on to the parts of a concatenation, if all of them can meet it."""
+        slots = node.op.slots(node, place.layout)
+        if slots is None or nested == _MOST_NESTED:
             return None
-        axis, found = node.op.axis, dict[Tensor, Place]()
-        for part, start in zip(node.inputs, node.op.starts(node.inputs), strict=False):
-            slot = place._replace(layout=place.layout.narrow(axis, start, part.shape[axis]))
-            request = self._request(part, slot, nested + 1)
-            if request is None or not request.keys().isdisjoint(found):
+        places, in_parts = {node.outputs[0]: place}, [node]
+        for part, slot in zip(node.inputs, slots, strict=True):
+            request = self._request(part, place._replace(layout=slot), nested + 1)
+            if request is None or not places.keys().isdisjoint(request.places):
                 return None
-            found |= request
-        # Without a library among the producers, one kernel writes the whole better.
-        return found if any(t.op and t.op.kind in BARRIERS for t in found) else None
+            places |= request.places
+            in_parts += request.in_parts
+        # Without a library among the producers, one kernel that writes the whole is faster.
+        has_library = any(t.op and t.op.kind in BARRIERS for t in places)
+        return _Request(places, in_parts) if has_library else None
+
+    def _request_move(self, old: Place, new: Place) -> _Request | None:
+        """Moves a tensor that has a temporary buffer to itself, and any parts that lie in it.
+
+        Strides and alignment stay as they are, so the steps that accepted the old place still do.
+        """
+        fills = old.nbytes == old.buffer.nbytes and old.layout.offset == 0
+        aligned = new.layout.offset * new.dtype.itemsize % _ALIGNMENT == 0
+        movable = old.buffer.role is Role.TEMPORARY and fills and aligned
+        if not movable or not old.layout.walks_like(new.layout):
+            return None
+        places = {}
+        for tensor in self._tenants[old.buffer]:
+            own = self.places[tensor].layout
+            places[tensor] = new._replace(
+                layout=own._replace(offset=own.offset + new.layout.offset)
+            )
+        return _Request(places, [])
 
     def _put(self, tensor: Tensor, place: Place) -> bool:
         request = self._request(tensor, place)
         if request is None:
             return False
-        self.places |= request
-        for written in request:
-            node = written.node
-            if node and isinstance(node.op, Concat) and self._base(node.inputs[0])[0] in request:
-                self.in_parts.add(node)
+        for written, own in request.places.items():
+            self._settle(written, own)
+        self.in_parts.update(request.in_parts)
         return True
 
     def _copy(self, tensor: Tensor, place: Place) -> Tensor:
         (copy,) = self.emit(Copy(), tensor, shardings=[tensor.sharding])
-        self.places[copy] = place
+        self._settle(copy, place)
         return copy
 
+    def _at(self, tensor: Tensor, place: Place) -> Tensor:
+        """`tensor` at `place`, or else a copy of it there."""
+        return tensor if self._put(tensor, place) else self._copy(tensor, place)
+
     def _in_memory(self, tensor: Tensor, suits: Callable[[Layout], bool]) -> Tensor:
+        """`tensor`, or a copy, in a layout that `suits`. The dense layout must always do."""
         base, views = self._base(tensor)
         dense = Place.new(Layout.dense(tensor.shape), tensor.dtype)
         if base not in self.places:
-            natural = Place.new(Layout.dense(base.shape), base.dtype)
+            natural = self._default_place(base)
             viewed = _through(views, natural.layout)
             if not (viewed and suits(viewed) and self._put(base, natural)):
                 self._put(tensor, dense)
@@ -145,7 +205,7 @@ class Arrangement(Builder):
         wanted = Place.new(layout or Layout.dense(tensor.shape), tensor.dtype, Role.RESULT)
         place = self.place_of(tensor)
         if place is None:
-            return tensor if self._put(tensor, wanted) else self._copy(tensor, wanted)
+            return self._at(tensor, wanted)
         buffer = place.buffer
         if layout is None:
             fits = buffer.role in (Role.TEMPORARY, Role.RESULT)
@@ -153,7 +213,7 @@ class Arrangement(Builder):
             same = place.layout.walks_like(layout) and place.layout.offset == layout.offset
             fits = same and buffer.role is Role.TEMPORARY and buffer.nbytes == wanted.buffer.nbytes
         if not fits:
-            return self._copy(tensor, wanted)
+            return self._at(tensor, wanted)
         buffer.role = Role.RESULT
         return tensor
 

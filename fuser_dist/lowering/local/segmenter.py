@@ -98,6 +98,7 @@ def segment(arrangement: Arrangement, target: Target) -> list[Segment | Node]:
     return [
         _segment(group, stored, order) if group.roots else group.node
         for group in final
+        if group.node not in arrangement.in_parts
         if group.roots or group.node.op.kind in BARRIERS
     ]
 

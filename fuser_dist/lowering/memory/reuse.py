@@ -2,13 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
-from fuser_dist.codegen.segment import Segment
+from fuser_dist.lowering.memory.overwriting import Work, may_overwrite, with_buffers
 from fuser_dist.plan.buffers import Buffer, Place, Role
-from fuser_dist.plan.steps import Kernel, Start
-
-Work = Kernel | Start
+from fuser_dist.plan.steps import Start
 
 
 def save_memory(steps: Sequence[Work]) -> list[Work]:
@@ -20,7 +17,7 @@ def _buffers(places: Sequence[Place]) -> set[Buffer]:
 
 
 def _free_first(given: Sequence[Work]) -> list[Work]:
-    """Swaps neighbours where the first takes a temporary and the second only gives some up."""
+    """Of two independent kernels, one that frees a temporary goes before one that needs one."""
     steps = list(given)
     last_use = {place.buffer: step for step in steps for place in step.places}
     for i in range(1, len(steps)):
@@ -37,9 +34,11 @@ def _free_first(given: Sequence[Work]) -> list[Work]:
 
 
 def _overwrite_dead(steps: Sequence[Work]) -> list[Work]:
+    """Gives a temporary the buffer of a result of the kernel that reads it last."""
     last_use = {place.buffer: step for step in steps for place in step.places}
     writers = Counter(place.buffer for step in steps for place in step.writes)
-    # Waiting for a transfer to let go of its operand would undo the overlap.
+    # To overwrite what a transfer reads, a kernel would have to wait for it, and lose the overlap.
+    # The result of any transfer but an all-reduce also keeps its buffer.
     travelling = {
         place.buffer
         for step in steps
@@ -48,36 +47,18 @@ def _overwrite_dead(steps: Sequence[Work]) -> list[Work]:
     }
     moved: dict[Buffer, Buffer] = {}
     for step in reversed(steps):
-        work = step.work if isinstance(step, Kernel) else None
-        if not isinstance(work, Segment) or work.scheduler == "greedy":
-            continue
-        size, reads = work.frame.size, Counter(p.buffer for p in step.reads)
         dead = [
-            place
-            for tensor, place in zip(work.inputs, step.reads, strict=True)
-            if place.buffer.role is Role.TEMPORARY and last_use[place.buffer] is step
-            if tensor in work.in_step and reads[place.buffer] == 1 and _fills(place, size)
-            if place.buffer not in travelling and place.buffer not in _buffers(step.writes)
+            buffer
+            for buffer in dict.fromkeys(place.buffer for place in step.reads)
+            if buffer.role is Role.TEMPORARY and last_use[buffer] is step
+            if buffer not in travelling and buffer not in _buffers(step.writes)
         ]
-        for new in step.writes:
-            if new.buffer.role is not Role.INPUT and writers[new.buffer] == 1 and _fills(new, size):
-                old = next((p for p in dead if p.buffer.nbytes == new.buffer.nbytes), None)
-                if old is not None:
+        for new in (place.buffer for place in step.writes):
+            if new.role is Role.INPUT or writers[new] > 1:
+                continue
+            for old in dead:
+                if old.nbytes == new.nbytes and may_overwrite(step, old, new):
                     dead.remove(old)
-                    moved[old.buffer] = moved.get(new.buffer, new.buffer)
+                    moved[old] = moved.get(new, new)
+                    break
     return with_buffers(steps, moved)
-
-
-def _fills(place: Place, size: int) -> bool:
-    """Whether it has an element for each iteration, in their order, and the buffer to itself."""
-    whole = place.buffer.nbytes == size * place.dtype.itemsize
-    return whole and place.layout.is_dense and place.layout.span == (0, size)
-
-
-def with_buffers(steps: Sequence[Work], moved: dict[Buffer, Buffer]) -> list[Work]:
-    def move(places: Sequence[Place]) -> tuple[Place, ...]:
-        return tuple(
-            [p._replace(buffer=moved[p.buffer]) if p.buffer in moved else p for p in places]
-        )
-
-    return [replace(step, reads=move(step.reads), writes=move(step.writes)) for step in steps]

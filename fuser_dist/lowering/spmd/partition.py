@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
-from fuser_dist.ir.fusion import Builder, Fusion, live_nodes
+from fuser_dist.ir.fusion import Fusion, Rewriter, live_nodes, rewrite
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.lowering.local.gemm import epilogue
 from fuser_dist.lowering.local.layouts import BARRIERS
 from fuser_dist.lowering.spmd.moves import Communicating
 from fuser_dist.ops.autodiff import CheckpointEnd
 from fuser_dist.ops.contraction import Contract
-from fuser_dist.ops.reduction import Attains
 
 _UNCUTTABLE = 1 << 30  # SciPy's capacities are 32-bit
 _LARGEST_PRICE = 1 << 20
@@ -26,24 +25,21 @@ def partition(fusion: Fusion) -> Fusion:
     if len(phases) < 2:
         return fusion
     stored = _in_memory_anyway(fusion)
-    compared = {_viewed(node.inputs[0]) for node in fusion.nodes if isinstance(node.op, Attains)}
-    new = {tensor: tensor for tensor in fusion.inputs}
+    compared = {_viewed(node.inputs[0]) for node in fusion.nodes if node.op.needs_same_bits}
     order = {node: i for i, node in enumerate(fusion.nodes)}
-    with Builder() as builder:
+    with Rewriter(fusion) as rewriter:
         for phase, nodes in sorted(phases.items()):
             recomputed = _recomputed(nodes, stored, compared)
-            copies: dict[Tensor, Tensor] = {}
+            originals = {t: rewriter.new[t] for node in recomputed for t in node.outputs}
             for node in nodes:
-                missing = _ancestors(node.inputs, recomputed, copies)
-                for early in sorted(missing, key=order.__getitem__):
-                    builder.line = early.line
-                    builder.scope = early.scope._replace(phase=phase, region=0)
-                    inputs = [copies.get(t) or new[t] for t in early.inputs]
-                    copies.update(zip(early.outputs, builder.copy(early, inputs), strict=True))
-                builder.stand_at(node)
-                inputs = [copies.get(t) or new[t] for t in node.inputs]
-                new.update(zip(node.outputs, builder.copy(node, inputs), strict=True))
-    return builder.finish(fusion.inputs, [new[tensor] for tensor in fusion.outputs])
+                for early in sorted(_ancestors(node.inputs, recomputed), key=order.__getitem__):
+                    recomputed.remove(early)
+                    rewriter.stand_at(early)
+                    rewriter.scope = early.scope._replace(phase=phase, region=0)
+                    rewriter.define(early.outputs, rewriter.copy(early, rewriter.operands(early)))
+                rewriter.visit(node)
+            rewriter.new |= originals  # the copies serve their own phase only
+    return rewriter.result()
 
 
 def split(fusion: Fusion, results: int, phase: int) -> tuple[Fusion, Fusion, list[int]]:
@@ -59,23 +55,18 @@ def split(fusion: Fusion, results: int, phase: int) -> tuple[Fusion, Fusion, lis
 
     needed = set(read)
     used = [i for i, tensor in enumerate(fusion.inputs) if tensor in needed]
-    taken = [*saved, *(fusion.inputs[i] for i in used)]
-    new = {tensor: Tensor(tensor.shape, tensor.dtype, tensor.sharding) for tensor in taken}
-    with Builder() as builder:
-        for node in late:
-            builder.stand_at(node)
-            copies = builder.copy(node, [new[tensor] for tensor in node.inputs])
-            new.update(zip(node.outputs, copies, strict=True))
-    backward = builder.finish([new[t] for t in taken], [new[t] for t in fusion.outputs[results:]])
-    return forward, backward, used
+    taken = (*saved, *(fusion.inputs[i] for i in used))
+    backward = Fusion(taken, tuple(late), fusion.outputs[results:])
+    inputs = [Tensor(tensor.shape, tensor.dtype, tensor.sharding) for tensor in taken]
+    return forward, rewrite(backward, inputs=inputs), used
 
 
-def _ancestors(tensors: Iterable[Tensor], within: set[Node], known: Iterable[Tensor]) -> set[Node]:
+def _ancestors(tensors: Iterable[Tensor], within: set[Node]) -> set[Node]:
     found: set[Node] = set()
     stack = list(tensors)
     while stack:
         tensor = stack.pop()
-        if tensor.node in within and tensor.node not in found and tensor not in known:
+        if tensor.node in within and tensor.node not in found:
             found.add(tensor.node)
             stack += tensor.node.inputs
     return found
@@ -88,7 +79,11 @@ def _viewed(tensor: Tensor) -> Tensor:
 
 
 def _in_memory_anyway(fusion: Fusion) -> set[Tensor]:
-    """The tensors that no kernel of their own phase can keep to itself."""
+    """The tensors that are written to memory even if backward does not need them.
+
+    These are the program's inputs and outputs, what libraries and collectives read and write, and
+    what is computed before one of those and read after it. Saving them costs no extra write.
+    """
     depth = dict.fromkeys(fusion.inputs, 0)  # how many barriers lie before a tensor
     stored = {*fusion.inputs, *map(_viewed, fusion.outputs)}
     for node in fusion.nodes:
@@ -114,6 +109,12 @@ def _in_memory_anyway(fusion: Fusion) -> set[Tensor]:
     return stored
 
 
+def _ends_checkpoint(tensor: Tensor) -> bool:
+    """Whether it is a result of an outermost checkpoint, which backward may keep."""
+    node = tensor.node
+    return node is not None and isinstance(node.op, CheckpointEnd) and not node.scope.region
+
+
 def _must_recompute(node: Node) -> bool:
     op = node.op
     gathers_stored = (
@@ -128,7 +129,8 @@ def _recomputed(late: Sequence[Node], stored: set[Tensor], compared: set[Tensor]
     needed = list(
         dict.fromkeys(t for n in late for t in n.inputs if t.node and t.node.scope.phase < phase)
     )
-    # What a library reads from memory in both phases is there already, and would be written twice.
+    # If a library of this phase reads a tensor that is in memory already, recomputing the tensor
+    # would only write it a second time.
     kept = {_viewed(t) for node in late if node.op.kind in BARRIERS for t in node.inputs} & stored
     kept |= compared
 
@@ -142,7 +144,7 @@ def _recomputed(late: Sequence[Node], stored: set[Tensor], compared: set[Tensor]
 
     def price(tensor: Tensor) -> int | None:
         node = tensor.node
-        if node and isinstance(node.op, CheckpointEnd) and not node.scope.region:
+        if _ends_checkpoint(tensor):
             return tensor.nbytes
         if node and (_must_recompute(node) or node.op.kind is Kind.VIEW):
             return None
@@ -153,8 +155,7 @@ def _recomputed(late: Sequence[Node], stored: set[Tensor], compared: set[Tensor]
     tensors = list(needed)
     edges = [(2 * i + 1, 1) for i in number.values()]
     for tensor in tensors:
-        ends = isinstance(tensor.op, CheckpointEnd) and price(tensor) is not None
-        if tensor.node is None or ends or not may_recompute(tensor):
+        if tensor.node is None or _ends_checkpoint(tensor) or not may_recompute(tensor):
             edges.append((0, 2 * number[tensor]))
             continue
         for operand in dict.fromkeys(tensor.node.inputs):

@@ -17,7 +17,6 @@ from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.mesh.cuts import Cuts, same_owners
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding
-from fuser_dist.ops.placement import Follow, Reshard
 
 Cutting = tuple[tuple[Factor, Cuts], ...]
 
@@ -51,7 +50,7 @@ def propagate(fusion: Fusion) -> Propagation:
     """An input without a sharding gets the one that its consumers want."""
     shardings = {t: t.sharding or Sharding.replicated(None, t.shape) for t in fusion.inputs}
     placements: dict[Node, Placement] = {}
-    rules = {node: node.rule for node in fusion.nodes if not isinstance(node.op, Follow | Reshard)}
+    rules = {node: node.rule for node in fusion.nodes if not node.op.sets_sharding}
 
     def settle(node: Node, placement: Placement) -> bool:
         if placements.get(node) == placement:
@@ -85,7 +84,7 @@ def _forward(
     node: Node, rule: Rule | None, operands: tuple[Sharding, ...], before: Placement | None
 ) -> Placement:
     if rule is None:
-        target = node.op.target if isinstance(node.op, Reshard) else operands[1]
+        target = node.op.target_sharding(*operands)
         if target.mesh is None:
             target = target._replace(mesh=operands[0].mesh)
         return Placement(target.mesh, (), (target,), (target,))
@@ -124,7 +123,11 @@ def _take_cuts(
 
 
 def _works_in_storage(rule: Rule, kind: Kind, operands: Sequence[Sharding]) -> bool:
-    """Whether the op only maps stored tensors, as a cast or an optimizer does, and is no use."""
+    """Whether the op can work on `Stored` shards as they lie, with no gather.
+
+    A cast, an optimizer step or a gradient's norm can. An op that also reads an ordinary tensor
+    as large as the stored ones gathers them.
+    """
     if kind is not Kind.REDUCTION and (kind not in (Kind.VIEW, Kind.POINTWISE) or rule.combined):
         return False
     largest = max((math.prod(s.shape) for s in operands if s.has_stored), default=0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-from fuser_dist.ir.fusion import Builder, Fusion
+from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.lowering.spmd.moves import Communicating, Move, Narrow, Withhold
 from fuser_dist.lowering.spmd.propagate import Placement, agreed, place, propagate
@@ -12,41 +12,38 @@ from fuser_dist.lowering.spmd.routes import route
 from fuser_dist.mesh.cuts import plain_cut
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import describe
-from fuser_dist.ops.placement import Follow, Reshard
+from fuser_dist.ops.placement import Follow
 from fuser_dist.ops.pointwise import Cast
 
 
 def reshard(fusion: Fusion) -> Fusion:
-    with _Resharder(fusion) as resharder:
-        return resharder.run()
+    resharder = _Resharder(fusion)
+    return resharder.run(resharder.resharded)
 
 
-class _Resharder(Builder):
+class _Resharder(Rewriter):
     def __init__(self, fusion: Fusion) -> None:
-        super().__init__()
-        self.fusion = fusion
         self.placements, self.shardings = propagate(fusion)
+        inputs = [Tensor(t.shape, t.dtype, self.shardings[t]) for t in fusion.inputs]
+        super().__init__(fusion, inputs)
         self.needs: dict[Tensor, list[Sharding]] = {}
         for node in fusion.nodes:
             for tensor, need in zip(node.inputs, self.placements[node].operands, strict=False):
                 self.needs.setdefault(tensor, []).append(need)
         self.users = fusion.consumers()
         self.results = set(fusion.outputs)
-        self.new = {t: Tensor(t.shape, t.dtype, self.shardings[t]) for t in fusion.inputs}
         self.shared: dict[object, Tensor] = {}
         self.library_calls = 0
 
-    def run(self) -> Fusion:
-        inputs = list(self.new.values())
-        for node in self.fusion.nodes:
-            self.stand_at(node)
-            for tensor, result in zip(node.outputs, self._node(node), strict=True):
-                needs = self.needs.get(tensor, [])
-                if result.placed.pending and (len(needs) > 1 or tensor in self.results):
-                    result = self._move(result, self._settled(tensor, needs), "its uses")
-                self.new[tensor] = result
-            self.library_calls += node.op.kind is Kind.LIBRARY
-        return self.finish(inputs, [self.new[tensor] for tensor in self.fusion.outputs])
+    def resharded(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
+        """Emits `node` with the moves before it, and ends a pending sum that has several uses."""
+        results = list(self._node(node, inputs))
+        for i, tensor in enumerate(node.outputs):
+            needs = self.needs.get(tensor, [])
+            if results[i].placed.pending and (len(needs) > 1 or tensor in self.results):
+                results[i] = self._move(results[i], self._settled(tensor, needs), "its uses")
+        self.library_calls += node.op.kind is Kind.LIBRARY
+        return results
 
     def _settled(self, tensor: Tensor, needs: Sequence[Sharding]) -> Sharding:
         """Where a pending tensor with several uses is combined, once for all of them."""
@@ -54,11 +51,10 @@ class _Resharder(Builder):
         common = reduce(agreed, needs) if needs else own
         return common if common.mesh == own.mesh and agreed(common, own).same_owners(own) else own
 
-    def _node(self, node: Node) -> Sequence[Tensor]:
-        placement, cause = self.placements[node], node.op.name
-        inputs = [self.new[tensor] for tensor in node.inputs]
-        if isinstance(node.op, Reshard | Follow):
-            cause = "reshard" if isinstance(node.op, Reshard) else "a gradient"
+    def _node(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
+        placement = self.placements[node]
+        cause = "a gradient" if isinstance(node.op, Follow) else node.op.name
+        if node.op.sets_sharding:
             (target,) = placement.results
             result = self._move(inputs[0], target, cause)
             if result.placed == target:
@@ -73,7 +69,10 @@ class _Resharder(Builder):
         return self.copy(node, moved, placement.results)
 
     def _pooled(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
-        """The terms of a sum of scalars, all pending alike, so that one collective ends it."""
+        """Makes the terms of a sum of scalars pending over the same mesh axes.
+
+        A sum of many, such as a norm over all gradients, then takes one collective in all.
+        """
         users = self.users[node.outputs[0]]
         goes_on = len(users) == 1 and _adds_scalars(users[0])
         if not _adds_scalars(node) or not (goes_on or all(t.placed.pending for t in inputs)):
@@ -90,7 +89,10 @@ class _Resharder(Builder):
         ]
 
     def _left_pending(self, node: Node, inputs: Sequence[Tensor]) -> Placement | None:
-        """The placement with which a linear op works on partial sums, if that is no more data."""
+        """The placement with which a linear op works on partial sums and leaves them pending.
+
+        None if it cannot, or if its result is larger than they are and so dearer to combine.
+        """
         linear = node.op.linear_in(node)
         partial = [inputs[i].placed for i in linear]
         pending = partial[0].pending if partial else ()

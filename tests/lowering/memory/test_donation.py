@@ -26,6 +26,7 @@ UPDATES = {
     "broadcast": lambda m, a, b: (a - a[2], b / m.sum(b * b)),
     "products": lambda m, a, b: (a @ b, b @ a),
     "read late": lambda m, a, b: (a + 1, ((a + 1) @ b) * a),
+    "normalized": lambda m, a, b: (a / m.sum(a * a, 1)[:, None], b - m.max(b, 0)),
     "one result twice": lambda m, a, b: (a + b,) * 2,
     "looked up": lambda m, a, b: (m.take(a, np.array([5, 0, 0, 1, 2, 3]), 0), m.sort(b, 0)),
 }
@@ -50,6 +51,23 @@ def test_donated_arguments_are_updated_in_place(name):
         ((None, Stored("x")), "step"),
     ]:
         run_ranks(2, lambda case=case: on_rank(*case))
+
+
+@pytest.mark.parametrize(
+    ("update", "in_place"),
+    [
+        (lambda x: x + 1, True),
+        (lambda x: ops.softmax(x, -1), True),
+        (lambda x: x + x.T, False),
+        (lambda x: x[::-1] + 1, False),
+    ],
+)
+def test_donated_arguments_and_dead_temporaries_are_overwritten_alike(update, in_place):
+    x = fuser.ArraySpec((64, 64), np.float32, DeviceMesh([0]))
+    donating = fuser.jit(lambda x: update(x), donate_argnames="x").plan(x, backend="cuda")
+    reusing = fuser.jit(lambda x: update(x @ x)).plan(x, backend="cuda")
+    for kernel in donating.kernels[0], reusing.kernels[-1]:
+        assert (kernel.reads[0].buffer is kernel.writes[0].buffer) == in_place
 
 
 def test_a_donated_argument_cannot_be_used_again():

@@ -1,0 +1,41 @@
+"""Concatenations are made in place where libraries write their parts."""
+
+import numpy as np
+import pytest
+
+import fuser_dist as fuser
+from fuser_dist import ops
+from tests.support import assert_matches
+
+A, B = np.random.default_rng(0).normal(size=(2, 8, 8))
+
+
+def part_read_earlier(m, a, b):
+    product = a @ b
+    return m.concat([product, product @ b])
+
+
+def part_also_in_an_inner_concatenation(m, a, b):
+    shared = a + 1
+    return m.concat([m.concat([shared, b * 2]), shared, a @ b])
+
+
+# Each with the number of its kernels, if no part is copied.
+CASES = {
+    "rows": (lambda m, a, b: m.concat([a @ b, b @ a]), 2),
+    "columns": (lambda m, a, b: m.concat([a @ b, b @ a], 1), 2),
+    "nested": (lambda m, a, b: m.concat([m.concat([a @ b, b @ a]), a @ a]), 3),
+    "part read earlier": (part_read_earlier, 2),
+    "part twice": (lambda m, a, b: m.concat([a @ b] * 2), None),
+    "part is an argument": (lambda m, a, b: m.concat([a @ b, a]), None),
+    "part in two concatenations": (part_also_in_an_inner_concatenation, None),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_concatenations(name):
+    program, kernels = CASES[name]
+    f = fuser.jit(lambda a, b: program(ops, a, b))
+    assert_matches(f(A, B), program(np, A, B))
+    if kernels:
+        assert [kernel.scheduler for kernel in f.plan(A, B).kernels] == ["matmul"] * kernels
