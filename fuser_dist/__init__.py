@@ -26,7 +26,7 @@ from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.parallel_type import ParallelType
 from fuser_dist.mesh.spec import Stored, Strided
 from fuser_dist.ops.tensor_view import TensorView
-from fuser_dist.plan.plan import Plan
+from fuser_dist.report.plan import Plan
 
 __all__ = [
     "ArraySpec",

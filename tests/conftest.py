@@ -1,6 +1,6 @@
 import pytest
 
-from fuser_dist.plan.plan import Plan
+from fuser_dist.report.plan import Plan
 from fuser_dist.runtime.cpu import CpuBackend
 from tests.hazards import hazards
 from tests.support import BACKEND

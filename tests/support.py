@@ -12,7 +12,7 @@ import pytest
 
 import fuser_dist as fuser
 from fuser_dist.collectives.launcher import OPEN_MPI_LEEWAY
-from fuser_dist.runtime.backend import backend_name
+from fuser_dist.runtime.choice import backend_name
 from tests.emulation import emulate
 
 ROOT = Path(__file__).parent.parent

@@ -23,7 +23,7 @@ from fuser_dist.collectives.network import timeout_seconds
 from fuser_dist.frontend.replicas import checks_replicas
 from fuser_dist.ir.target import Rates, current_rates
 from fuser_dist.runtime import kernel_cache
-from fuser_dist.runtime.backend import backend_name
+from fuser_dist.runtime.choice import backend_name
 
 _GPU_FIX = "install the extra cu13 (driver 580 or later) or cu12"
 _TRIAL_SECONDS = 120

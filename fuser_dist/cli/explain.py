@@ -15,7 +15,7 @@ from fuser_dist.cli.block_options import (
 from fuser_dist.models.block import SIZES, block
 from fuser_dist.report.page import page
 from fuser_dist.report.pictures import timelines
-from fuser_dist.runtime.backend import BACKENDS
+from fuser_dist.runtime.choice import BACKENDS
 
 
 def register(commands: Any) -> None:

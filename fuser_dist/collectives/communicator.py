@@ -1,6 +1,5 @@
 """`world()`: this rank's place in the job, and the check that all ranks do the same thing."""
 
-import hashlib
 import threading
 import time
 import traceback
@@ -13,6 +12,7 @@ from fuser_dist.collectives.mpi import MpiNetwork
 from fuser_dist.collectives.network import Network, Solitary
 from fuser_dist.collectives.watchdog import EXIT
 from fuser_dist.errors import BackendError, RankError, ShapeError, user_line
+from fuser_dist.ir.digest import digest
 from fuser_dist.mesh.device_mesh import DeviceMesh
 
 CALL = "the call"
@@ -24,11 +24,6 @@ class Intent:
     def __init__(self, facts: Mapping[str, str]) -> None:
         self.facts, self.call = facts, facts.get(CALL, "a call")
         self.digest = digest(repr(list(facts.items())))
-
-
-def digest(text: str) -> int:
-    """56 bits that are the same in every process."""
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest())
 
 
 _BARRIER, _ALLGATHER, EXITING = (Intent({CALL: call}) for call in ("barrier", "allgather", EXIT))

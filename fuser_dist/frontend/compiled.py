@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fuser_dist.collectives.communicator import Intent, digest
+from fuser_dist.collectives.communicator import Intent
 from fuser_dist.errors import TraceError, user_line
 from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray, Storage
@@ -15,15 +15,18 @@ from fuser_dist.frontend.replicas import check_replicas, checks_replicas
 from fuser_dist.frontend.session import Session
 from fuser_dist.frontend.sharing import replicated
 from fuser_dist.frontend.tracing import Traced
+from fuser_dist.ir.digest import digest
 from fuser_dist.ir.target import Target, current_rates
-from fuser_dist.lowering.pipeline import plan_rank
+from fuser_dist.lowering.pipeline import dump, plan_rank
 from fuser_dist.mesh.spec import spell
-from fuser_dist.plan.plan import Plan
+from fuser_dist.report.plan import Plan
 
 
 def plan_of(traced: Traced, rank: int, target: Target, alone: bool = False) -> Plan:
     layouts = [own.layout_on(rank) for own in traced.types]
-    return plan_rank(traced.program, rank, layouts, target, alone, traced.names)
+    plan = Plan.of(plan_rank(traced.program, rank, layouts, target, alone, traced.names))
+    dump("plan", plan)
+    return plan
 
 
 class Compiled:

@@ -18,7 +18,7 @@ from fuser_dist.ops.creation import constant
 from fuser_dist.ops.pointwise import Marker, marked
 from fuser_dist.ops.tensor_view import TensorView, as_view
 from fuser_dist.ops.trace import current_trace
-from fuser_dist.plan.plan import Plan
+from fuser_dist.report.plan import Plan
 from fuser_dist.runtime.foreign import is_array
 
 

@@ -18,8 +18,8 @@ from fuser_dist.ir.fusion import active_builder
 from fuser_dist.ir.target import Target
 from fuser_dist.ops.arguments import as_int
 from fuser_dist.ops.tensor_view import as_view
-from fuser_dist.plan.plan import Plan
-from fuser_dist.runtime.backend import backend_name
+from fuser_dist.report.plan import Plan
+from fuser_dist.runtime.choice import backend_name
 from fuser_dist.runtime.foreign import is_array
 
 MOST_SIGNATURES = 256  # that one function keeps compiled

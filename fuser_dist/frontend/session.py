@@ -8,7 +8,7 @@ from fuser_dist.collectives.communicator import Communicator
 from fuser_dist.collectives.communicator import world as _world
 from fuser_dist.errors import ShardingError
 from fuser_dist.mesh.device_mesh import DeviceMesh
-from fuser_dist.runtime.backend import backend_name, open_backend
+from fuser_dist.runtime.choice import backend_name, open_backend
 
 
 class Session:

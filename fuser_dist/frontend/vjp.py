@@ -25,7 +25,7 @@ from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import spell
 from fuser_dist.ops.placement import Reshard, follow
 from fuser_dist.ops.tensor_view import TensorView, apply
-from fuser_dist.plan.plan import Plan
+from fuser_dist.report.plan import Plan
 
 
 class _Halves:

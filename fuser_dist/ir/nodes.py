@@ -185,6 +185,7 @@ class Op:
     # Whether backward must see the very bits that its first operand had in forward. A value that
     # is computed again in another kernel may round differently.
     needs_same_bits: ClassVar[bool] = False
+    ends_kernel: ClassVar[bool] = False  # its result is stored, and only later kernels read it
 
     @property
     def name(self) -> str:
@@ -240,6 +241,14 @@ class Op:
     def local(self, shard: Shard, *inputs: Tensor) -> "Op | Sequence[Tensor]":
         """What one rank applies to its parts of the operands: an op, or results built here."""
         return self
+
+    def on_chunk(self, shape: Shape) -> "Op | None":
+        """The op that makes a chunk of its result, of `shape`, from chunks of its operands.
+
+        A chunk holds any positions of an axis in any order, so an op that tells positions apart
+        gives None, and is never pipelined.
+        """
+        return None
 
     def shortlist(self, node: Node, ranks: Sequence[int]) -> "tuple[int, Op, Op] | None":
         """A way around gathering a whole axis, given how many ranks share each operand axis.

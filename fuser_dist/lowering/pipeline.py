@@ -14,12 +14,18 @@ from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.garbage import collecting_seldom
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.target import Target, current_rates
-from fuser_dist.lowering.local.emit import insert_waits, make_steps, schedule_kernels
+from fuser_dist.lowering.local.emit import (
+    insert_waits,
+    leave_room_for_transfers,
+    make_steps,
+    schedule_kernels,
+)
 from fuser_dist.lowering.local.finalize import Schedule, allocation_layout, finalize
 from fuser_dist.lowering.local.layouts import Arrangement
 from fuser_dist.lowering.local.libraries import choose_libraries
 from fuser_dist.lowering.local.localize import localize
 from fuser_dist.lowering.local.segmenter import segment
+from fuser_dist.lowering.local.summaries import summarize_collectives
 from fuser_dist.lowering.memory.addresses import plan_memory
 from fuser_dist.lowering.memory.donation import has_own_addresses, overwrite_donated
 from fuser_dist.lowering.memory.reuse import save_memory
@@ -28,8 +34,7 @@ from fuser_dist.lowering.overlap.chunks import unchunked
 from fuser_dist.lowering.spmd.partition import partition
 from fuser_dist.lowering.spmd.reshard import reshard
 from fuser_dist.lowering.spmd.simplify import simplify
-from fuser_dist.plan.plan import Plan
-from fuser_dist.plan.timeline import leave_room_for_transfers
+from fuser_dist.plan.plan import RankPlan
 
 _STAGES = (
     "trace",
@@ -57,7 +62,8 @@ class Program:
     overlap: bool | int = True
 
 
-def _dumped(name: str, program: object) -> None:
+def dump(name: str, program: object) -> None:
+    """Prints the outcome of the pass `name`, if FUSER_DIST_DUMP asks for it."""
     wanted = os.environ.get("FUSER_DIST_DUMP", "").replace(",", " ").split()
     for unknown in sorted(set(wanted) - {*_STAGES, "all"}):
         raise BackendError(
@@ -70,7 +76,7 @@ def _dumped(name: str, program: object) -> None:
 def _run(fusion: Fusion, passes: Mapping[str, Callable[[Fusion], Fusion]]) -> Fusion:
     for name, run in passes.items():
         fusion = run(fusion)
-        _dumped(name, fusion)
+        dump(name, fusion)
     return fusion
 
 
@@ -81,7 +87,7 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
     """
     if not isinstance(overlap, int) or overlap < 0:
         raise TraceError(f"overlap must be True, False or a number of chunks, got {overlap!r}")
-    _dumped("trace", fusion)
+    dump("trace", fusion)
     chunks = None if overlap is True else overlap
     overlapped = partial(choices.overlap, rates=current_rates(), chunks=chunks)
     return _run(
@@ -103,7 +109,7 @@ def plan_rank(
     target: Target,
     alone: bool = False,
     names: Sequence[str] = (),
-) -> Plan:
+) -> RankPlan:
     """The stage of one rank, whose inputs have `layouts`. It chooses kernels and addresses.
 
     `alone` plans for a run that leaves the collectives out.
@@ -133,7 +139,7 @@ def plan_rank(
         return allocation_layout(domains[i], shape) if i < len(program.schedules) else None
 
     arrangement = Arrangement(local, layouts, [result_layout(i) for i in range(len(outputs))])
-    _dumped("layouts", arrangement.fusion)
+    dump("layouts", arrangement.fusion)
     inputs = tuple(arrangement.places[tensor] for tensor in local.inputs)
     results = [
         arrangement.place_of(t) or arrangement.ensure_place(t) for t in arrangement.fusion.outputs
@@ -143,9 +149,9 @@ def plan_rank(
     work = overwrite_donated(work, {results[o]: inputs[i] for o, i in donations.items()})
     results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
     steps = insert_waits(schedule_kernels(save_memory(work), target), bool(program.overlap))
-    leave_room_for_transfers(steps, program.fusion, target)
+    steps = leave_room_for_transfers(steps, target)
     memory = plan_memory(steps, len(inputs), results, rank, keep_received=alone)
-    plan = Plan(
+    return RankPlan(
         program.fusion,
         rank,
         target,
@@ -154,7 +160,6 @@ def plan_rank(
         tuple(results),
         domains,
         memory,
+        summarize_collectives(program.fusion, rank),
         tuple(names),
     )
-    _dumped("plan", plan)
-    return plan

@@ -11,8 +11,8 @@ from fuser_dist.frontend.jit import Jitted
 from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.signature import Arguments
 from fuser_dist.plan.buffers import Place
-from fuser_dist.plan.plan import Plan
 from fuser_dist.plan.steps import Kernel, Start, Step
+from fuser_dist.report.plan import Plan
 
 
 @dataclass

@@ -10,6 +10,7 @@ from fuser_dist.ir import domains
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.nvfuser.axes import Axis
 from fuser_dist.nvfuser.enums import DataType, MemoryType, ParallelType, core_parallel_type
+from fuser_dist.nvfuser.rfactor import FirstStage
 from fuser_dist.nvfuser.values import Fusion, Val, fusion_of, known, scalar, vals_in
 from fuser_dist.ops.arguments import as_axis
 
@@ -158,9 +159,41 @@ class TensorView(Val):
         return self
 
     def rfactor(self, axes: Sequence[int]) -> "TensorView":
-        from fuser_dist.nvfuser.rfactor import rfactor  # it builds on this class
+        """Makes a producer that reduces those loop axes first.
 
-        return rfactor(self.edited(), axes)
+        This tensor is still traced as one reduction, spread as the two stages say. The producer is
+        traced only if the program reads it.
+        """
+        own, reduction = self.edited().domains, self.reduction
+        listed = [own.loop[own.position(i)] for i in axes]
+        if reduction is None or reduction.combine is None or self.twins:
+            raise ShardingError(f"rfactor takes a reduction or a matrix product once, got {self}")
+        if not listed or not all(axis.is_reduction for axis in listed):
+            raise ShardingError(f"rfactor: the positions {axes} of {self} must be reductions")
+
+        assert self.compute is not None
+        logical = [
+            p for a in own.logical for p in (self.loop_axes_of(a) if a.is_reduction else [a])
+        ]
+        extents = {axis: IterDomain(self, axis).extent() for axis in logical}
+        whole = {own.logical[i]: axis for i, axis in reduction.axes.items()}
+        stage = FirstStage(
+            self.compute, reduction.operand, reduction.combine, whole, logical, listed
+        )
+        ordinary = iter(self.axes)
+        kept = [Axis(extents[a].constant) if a.is_reduction else next(ordinary) for a in stage.kept]
+        operands = self.operands[: len(self.operands) - reduction.addends]
+        producer = TensorView(
+            self.fusion, self.type, kept, stage, [operands, list(extents.values())]
+        )
+        producer.mesh, self.first_stage = self.mesh, producer
+        producer.domains = domains.Domains(*copy.deepcopy((logical, own.loop)))
+        for i, (axis, twin) in enumerate(zip(logical, producer.domains.logical, strict=True)):
+            if axis.is_reduction:
+                twin.origin, twin.is_reduction = None, axis in listed
+                self.twins[axis], producer.reduced_extents[i] = twin, extents[axis]
+        own.loop = [axis for axis in own.loop if axis not in listed]
+        return producer
 
     def set_allocation_domain(
         self, new_allocation_domain: Sequence[IterDomain], new_contiguity: Any

@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fuser_dist.errors import ShapeError
-from fuser_dist.ir.dtypes import BOOL, FLOATS, compute_dtype
+from fuser_dist.ir.digest import digest
+from fuser_dist.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType, compute_dtype
 from fuser_dist.ir.factors import Dim, Dims, Factor, Rule, Shape, dims
+from fuser_dist.ir.fusion import emit
 from fuser_dist.ir.layout import Layout
-from fuser_dist.ir.nodes import Kind, Op, Shard, Tensor, Type
+from fuser_dist.ir.library import LibraryOp
+from fuser_dist.ir.nodes import Op, Shard, Tensor, Type
+from fuser_dist.ir.target import Rates, Target
 from fuser_dist.ops import random, reduction
 from fuser_dist.ops.arguments import broadcast_shapes
 from fuser_dist.ops.contraction import Contract
-from fuser_dist.ops.creation import Iota, constant, iota, zeros
+from fuser_dist.ops.creation import Iota, Table, constant, iota, zeros
 from fuser_dist.ops.elementwise import exp, log, multiply, where
 from fuser_dist.ops.pointwise import astype, promoted, stop_gradient, widened
 from fuser_dist.ops.shape import broadcast_to, reshape
@@ -23,6 +27,10 @@ from fuser_dist.ops.tensor_view import Operand, TensorView, apply, apply_all, as
 
 # Axes: batch, key head, query heads of one key head, query, key, and the two head sizes.
 _QUERY, _KEY, _VALUE, _RESULT, _SCORES = "bhgsd", "bhtd", "bhte", "bhgse", "bhgst"
+
+_FLOPS_OF_A_DRAW = 300  # what dropout costs for each score
+# One block of threads walks all keys, so a few heads are no quicker than a full device.
+_QUERIES_OF_A_BLOCK, _BLOCKS_AT_ONCE = 64, 128
 
 
 def _product(labels: str, a: TensorView, b: TensorView, wide: bool = False) -> TensorView:
@@ -66,13 +74,14 @@ def _attend(
 
 
 @dataclass(frozen=True)
-class Attention(Op):
+class Attention(LibraryOp):
     """(q, k, v) -> (result, log-sum-exp), on four axes each.
 
     With dropout three more operands follow: seed, stream, and each row's first random position.
     """
 
-    kind = Kind.LIBRARY
+    library = "cudnn"
+    is_backward: ClassVar[bool] = False
     causal: bool
     scale: float
     dropout_p: float
@@ -130,12 +139,46 @@ class Attention(Op):
     ) -> Sequence[Any] | None:
         if cotangents[1] is not None:  # no library takes a cotangent of the log-sum-exp
             return None
-        grads = apply_all(AttentionBackward(*astuple(self)), *inputs, *outputs, cotangents[0])
+        backward = AttentionBackward(self.causal, self.scale, self.dropout_p, self.salt)
+        grads = apply_all(backward, *inputs, *outputs, cotangents[0])
         return [*grads, *[None] * (len(inputs) - 3)]
 
     def local(self, shard: Shard, *inputs: Tensor) -> Op:
         first = (int(shard.operand_blocks(0, axis)[0, 0]) for axis in range(3))
         return replace(self, salt=(*self.salt, *first)) if self.dropout_p else self
+
+    @property
+    def scheduler(self) -> str:
+        return "attention"
+
+    def refusal(self, target: Target, *inputs: Tensor) -> str | None:
+        """The limits of cuDNN. Forward and backward must get the same answer."""
+        q, k, v = inputs[:3]
+        if target.arch < 80 or q.dtype not in HALVES:
+            return "cuDNN needs half precision, and sm_80 or later"
+        if any(size % 8 or size > 128 for size in (q.shape[3], v.shape[3])):
+            return "cuDNN needs head sizes that are multiples of 8, up to 128"
+        if min(q.shape[2], k.shape[2]) < 2:
+            return "cuDNN needs several queries and several keys"
+        return None
+
+    def for_gpu(self, *inputs: Tensor) -> tuple[LibraryOp, Sequence[Tensor]]:
+        """cuDNN numbers its random draws itself, from an offset that follows the seed.
+
+        That offset tells streams and shards apart, so it replaces the stream and the positions.
+        """
+        if not self.dropout_p:
+            return self, inputs
+        offset = emit(Table((), np.int64(digest(repr(self.salt)) * 4).tobytes()))
+        return replace(self, salt=()), (*inputs[:4], offset, *inputs[6:])
+
+    def arithmetic_seconds(self, shapes: Sequence[Shape], dtype: DType, rates: Rates) -> float:
+        q, k, v = shapes[:3]
+        scores = math.prod(q[:3]) * k[2] / (2 if self.causal else 1)
+        scores = max(scores, min(q[2], _QUERIES_OF_A_BLOCK) * k[2] * _BLOCKS_AT_ONCE)
+        flops = (5 if self.is_backward else 2) * (q[3] + v[3])
+        flops += _FLOPS_OF_A_DRAW * bool(self.dropout_p)
+        return scores * flops / (rates.attention_flops if dtype in HALVES else rates.float_flops)
 
     def accepts(self, layout: Layout, dtype: Any, result: int | None) -> bool:
         if len(layout.shape) < 4 or layout.shape[3] == 1:
@@ -150,6 +193,8 @@ class Attention(Op):
 @dataclass(frozen=True)
 class AttentionBackward(Attention):
     """The forward's operands, its two results and a cotangent -> (dq, dk, dv)."""
+
+    is_backward = True
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         return [(tensor.shape, tensor.dtype) for tensor in inputs[:3]]
@@ -193,6 +238,14 @@ class AttentionBackward(Attention):
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> None:
         return None
 
+    def workspace(self, *inputs: Tensor) -> Sequence[Type]:
+        """cuDNN sums the queries' gradient in float32, and keeps two numbers for each row.
+
+        If it asks for more than this, it uses the executor's workspace.
+        """
+        *rows, size = inputs[0].shape
+        return [((*rows, size + 4), FLOAT32)]
+
 
 def attention(
     q: Operand,
@@ -204,9 +257,7 @@ def attention(
     dropout_p: Operand = 0.0,
     seed: Operand = None,
 ) -> TensorView:
-    q, k, v = promoted(q, k, v)
-    _check(q, k, v, causal)
-    return attention_forward(q, k, v, causal, scale, mask, dropout_p, seed)[0]
+    return attention_forward(q, k, v, causal, scale, mask, dropout_p, seed, equal_lengths=causal)[0]
 
 
 def attention_forward(
@@ -218,9 +269,10 @@ def attention_forward(
     mask: Operand = None,
     dropout_p: Operand = 0.0,
     seed: Operand = None,
+    equal_lengths: bool = False,
 ) -> tuple[TensorView, TensorView]:
     """The result, and the log of each row's total. Under `causal`, query i sees keys 0 to i."""
-    batch, (q, k, v) = _operands(q, k, v)
+    batch, (q, k, v) = _operands(q, k, v, equal_lengths=equal_lengths)
     rows = (*batch, *q.shape[1:3])
     scale, p, noise = _options(q, k, scale, dropout_p, seed)
     if not k.shape[2]:
@@ -281,10 +333,10 @@ def _four_axes(x: TensorView, batch: Shape, last: Shape) -> TensorView:
     return reshape(broadcast_to(x, (*batch, *last)), (math.prod(batch), *last))
 
 
-def _operands(*operands: Operand) -> tuple[Shape, list[TensorView]]:
+def _operands(*operands: Operand, equal_lengths: bool = False) -> tuple[Shape, list[TensorView]]:
     """The batch shape, and q, k and v with their batch axes as one."""
     q, k, v = promoted(*operands)
-    _check(q, k, v, causal=False)
+    _check(q, k, v, equal_lengths)
     batch = broadcast_shapes([x.shape[:-3] for x in (q, k, v)], "attention")
     return batch, [_four_axes(x, batch, x.shape[-3:]) for x in (q, k, v)]
 
@@ -309,7 +361,7 @@ def _library(
     return op(bool(causal), float(scale), p, salt)
 
 
-def _check(q: TensorView, k: TensorView, v: TensorView, causal: bool) -> None:
+def _check(q: TensorView, k: TensorView, v: TensorView, equal_lengths: bool) -> None:
     shapes = f"q of shape {q.shape}, k of shape {k.shape} and v of shape {v.shape}"
     if q.dtype not in FLOATS:
         raise ShapeError(f"attention is not defined for {q.dtype.name}")
@@ -319,5 +371,5 @@ def _check(q: TensorView, k: TensorView, v: TensorView, causal: bool) -> None:
         raise ShapeError(f"attention: {shapes} do not match")
     if q.shape[-3] % k.shape[-3] if k.shape[-3] else q.shape[-3]:
         raise ShapeError(f"attention: the heads of k must divide those of q, got {shapes}")
-    if causal and q.shape[-2] != k.shape[-2]:
+    if equal_lengths and q.shape[-2] != k.shape[-2]:
         raise ShapeError(f"attention: causal needs equal lengths, so pass a mask for {shapes}")

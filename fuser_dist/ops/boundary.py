@@ -10,6 +10,8 @@ from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
 class KernelEnd(Copy):
     """Its operand, stored by one kernel and read by later ones."""
 
+    ends_kernel = True
+
 
 def end_kernel(x: Operand) -> TensorView:
     return apply(KernelEnd(), as_view(x))

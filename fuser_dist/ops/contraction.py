@@ -1,5 +1,6 @@
 """Matrix products, as one contraction over labelled axes."""
 
+import math
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ import numpy as np
 from fuser_dist.errors import ShapeError
 from fuser_dist.ir.dtypes import BOOL, FLOATS, DType, as_dtype, compute_dtype
 from fuser_dist.ir.factors import Factor, Rule, Shape, dims
-from fuser_dist.ir.nodes import Kind, Op, Tensor, Type
+from fuser_dist.ir.library import LibraryOp, product_seconds
+from fuser_dist.ir.nodes import Op, Tensor, Type
+from fuser_dist.ir.target import Rates
 from fuser_dist.ops import reduction
 from fuser_dist.ops.arguments import broadcast_shapes
 from fuser_dist.ops.pointwise import Marker, astype, promoted
@@ -21,14 +24,13 @@ _LABELS = string.ascii_uppercase + "abcdefgh"  # of leading axes; "m", "n" and "
 
 
 @dataclass(frozen=True)
-class Contract(Op):
+class Contract(LibraryOp):
     """`einsum(a, b -> result)`, where each label stands in at least two of the three.
 
     `b` is the weight, and its cuts come first. In the gradient of a weight it is the result, so
     there the cuts of the result's axes come first.
     """
 
-    kind = Kind.LIBRARY
     a: str
     b: str
     result: str
@@ -76,6 +78,16 @@ class Contract(Op):
             apply(Contract(self.result, self.b, self.a, a.dtype), g, b),
             apply(Contract(self.result, self.a, self.b, b.dtype, gives_weight=True), g, a),
         ]
+
+    def on_chunk(self, shape: Shape) -> Op:
+        return self
+
+    @property
+    def is_weight_gradient(self) -> bool:
+        return self.gives_weight
+
+    def arithmetic_seconds(self, shapes: Sequence[Shape], dtype: DType, rates: Rates) -> float:
+        return product_seconds(math.prod(self.extents(*shapes).values()), dtype, rates)
 
     def __str__(self) -> str:
         return f"contract<{self.a},{self.b}->{self.result}>"

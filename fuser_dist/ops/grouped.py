@@ -1,5 +1,6 @@
 """Matrix products in which each row meets the weights of its own group."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from fuser_dist.errors import ShapeError
-from fuser_dist.ir.dtypes import BOOL, compute_dtype
+from fuser_dist.ir.dtypes import BOOL, DType, compute_dtype
 from fuser_dist.ir.factors import Factor, Rule, Shape, dims
-from fuser_dist.ir.nodes import Kind, Op, Shard, Tensor, Type
+from fuser_dist.ir.library import LibraryOp, product_seconds
+from fuser_dist.ir.nodes import Shard, Tensor, Type
+from fuser_dist.ir.target import Rates
 from fuser_dist.ops import reduction
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.creation import iota
@@ -24,13 +27,12 @@ _WEIGHTS = "ekn"  # the other two tensors are "tk" and "tn", with a row for each
 
 
 @dataclass(frozen=True)
-class GroupedContract(Op):
+class GroupedContract(LibraryOp):
     """`einsum(a, b -> result)` over only those pairs of "t" and "e" where the row is in the group.
 
     Its operands are `a`, `b`, each row's group, and each group's number.
     """
 
-    kind = Kind.LIBRARY
     a: str
     b: str
     result: str
@@ -49,7 +51,7 @@ class GroupedContract(Op):
             self._extents(*shapes),
             combined=frozenset("tekn") - frozenset(self.result),
             priority=(1, 0),
-            kept_first=self.result == _WEIGHTS,
+            kept_first=self.is_weight_gradient,
         )
 
     def numpy(self, *arrays: np.ndarray) -> Any:
@@ -64,6 +66,14 @@ class GroupedContract(Op):
             return apply(GroupedContract(self.result, own, labels), cotangents[0], other, *grouping)
 
         return [towards(self.a, b, self.b), towards(self.b, a, self.a), None, None]
+
+    @property
+    def is_weight_gradient(self) -> bool:
+        return self.result == _WEIGHTS
+
+    def arithmetic_seconds(self, shapes: Sequence[Shape], dtype: DType, rates: Rates) -> float:
+        extents = self._extents(*shapes)
+        return product_seconds(math.prod(extents[label] for label in "tkn"), dtype, rates)
 
     def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
         """One batched product over tiles of rows. Each group is padded to whole tiles, whose

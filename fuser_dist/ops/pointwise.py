@@ -48,6 +48,10 @@ class Broadcasting(Op):
             priority=tuple(priority),
         )
 
+    def on_chunk(self, shape: Shape) -> Op | None:
+        # An op that differs from rank to rank may depend on positions.
+        return self if type(self).local is Op.local else None
+
     def operands(self, reader: Reader, node: Node, index: Sequence[Index]) -> list[Any]:
         values = [reader.read(t, broadcast_index(index, t.shape)) for t in node.inputs]
         if self.exact:

@@ -90,6 +90,9 @@ class Reduce(Op):
     def local(self, shard: Shard, *inputs: Tensor) -> Op | Sequence[Tensor]:
         return inputs if inputs[0].shape == shard.shape else self
 
+    def on_chunk(self, shape: Shape) -> Op:
+        return self
+
 
 def _reduce(x: TensorView, combine: str, axes: tuple[int, ...]) -> TensorView:
     idle = not axes or (not is_tracing() and builtins.all(x.shape[i] == 1 for i in axes))

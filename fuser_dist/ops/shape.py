@@ -57,6 +57,9 @@ class Reshape(View):
     def local(self, shard: Shard, *inputs: Tensor) -> Op:
         return Reshape(shard.shape)
 
+    def on_chunk(self, shape: Shape) -> Op:
+        return Reshape(shape)
+
     def view(self, layout: Layout) -> Layout | None:
         return layout.reshape(self.shape)
 
@@ -87,6 +90,9 @@ class Permute(View):
 
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
         return [permute_dims(cotangents[0], self.inverse)]
+
+    def on_chunk(self, shape: Shape) -> Op:
+        return self
 
     def view(self, layout: Layout) -> Layout | None:
         return layout.permute(self.order)
@@ -119,6 +125,9 @@ class Broadcast(View):
 
     def local(self, shard: Shard, *inputs: Tensor) -> Op:
         return Broadcast(shard.shape)
+
+    def on_chunk(self, shape: Shape) -> Op:
+        return Broadcast(shape)
 
     def view(self, layout: Layout) -> Layout | None:
         kept = [s if n > 1 else 0 for n, s in zip(layout.shape, layout.strides, strict=True)]

@@ -48,3 +48,11 @@ class Place(NamedTuple):
     def start(self) -> int:
         """The byte of the first element, within the buffer's slot."""
         return self.buffer.start + self.layout.offset * self.dtype.itemsize
+
+
+class Memory(NamedTuple):
+    """A run's slots are the inputs, the results, one arena, and the constants, in that order."""
+
+    result_bytes: tuple[int, ...]
+    arena_bytes: int
+    constants: bytes

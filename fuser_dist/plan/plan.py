@@ -1,5 +1,6 @@
-"""`Plan`: all that one rank needs to run a program."""
+"""`RankPlan`: all that one rank needs to run a program."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -7,20 +8,14 @@ from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Target
-from fuser_dist.lowering.memory.addresses import Memory
-from fuser_dist.lowering.overlap.chunks import Chunk
-from fuser_dist.lowering.spmd.moves import Communicating
 from fuser_dist.ops.tensor_view import TensorView
-from fuser_dist.plan.buffers import Place
-from fuser_dist.plan.cost import group_of
+from fuser_dist.plan.buffers import Memory, Place
 from fuser_dist.plan.steps import Kernel, Start, Step
 from fuser_dist.plan.timeline import Span, timeline
-from fuser_dist.report.page import Page, page
-from fuser_dist.report.text import as_text
 
 
 @dataclass(frozen=True)
-class Collective:
+class CollectiveSummary:
     """One collective of the program. Every rank lists the same ones."""
 
     kind: str
@@ -33,7 +28,9 @@ class Collective:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Plan:
+class RankPlan:
+    """What an executor replays. Users get it as a `Plan`, which can also describe itself."""
+
     program: Fusion  # global, and the same on all ranks
     rank: int
     target: Target
@@ -42,31 +39,17 @@ class Plan:
     results: tuple[Place, ...]
     domains: tuple[Domains, ...]  # of the results
     memory: Memory
+    # For each collective node of `program`. The chunks of one collective share their summary.
+    summaries: Mapping[Node | None, CollectiveSummary]
     names: tuple[str, ...] = ()  # of the inputs
 
     @cached_property
-    def _collective_of(self) -> dict[Node | None, Collective]:
-        """The chunks of one collective share their entry."""
-        found: dict[Node | None, Collective] = {}
-        shared: dict[Node, Collective] = {}
-        for node in self.program.nodes:
-            op, chunks, whole = node.op, 1, node
-            if isinstance(node.op, Chunk):
-                op, chunks, whole = node.op.whole.op, node.op.chunks, node.op.whole
-            if isinstance(op, Communicating):
-                nbytes = op.nbytes(node.inputs[0].dtype)
-                where = op.cause, node.line, group_of(op, self.rank)
-                own = Collective(op.routine, op.mesh_axes, nbytes, chunks, *where)
-                found[node] = shared.setdefault(whole, own)
-        return found
+    def collectives(self) -> list[CollectiveSummary]:
+        return list({id(own): own for own in self.summaries.values()}.values())
 
-    @cached_property
-    def collectives(self) -> list[Collective]:
-        return list({id(own): own for own in self._collective_of.values()}.values())
-
-    def collective_of(self, start: Start) -> Collective:
+    def collective_of(self, start: Start) -> CollectiveSummary:
         """The entry of `collectives`, by identity, to which a transfer belongs."""
-        return self._collective_of[start.transfer.origin]
+        return self.summaries[start.transfer.origin]
 
     @cached_property
     def timeline(self) -> list[Span]:
@@ -92,17 +75,3 @@ class Plan:
         arguments = sum(place.buffer.nbytes for place in self.inputs)
         memory = self.memory
         return arguments + sum(memory.result_bytes) + memory.arena_bytes + len(memory.constants)
-
-    def explain(self, all_tensors: bool = False) -> str:
-        """The text that `print` shows. `all_tensors` adds the intermediate ones."""
-        return as_text(self, all_tensors)
-
-    def to_html(self) -> Page:
-        """One self-contained page, with pictures of the timeline and of the shards."""
-        return page(f"Plan of rank {self.rank}", {"program": self})
-
-    def _repr_html_(self) -> str:
-        return self.to_html()._repr_html_()
-
-    def __repr__(self) -> str:
-        return self.explain()

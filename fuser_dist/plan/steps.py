@@ -6,17 +6,18 @@ from typing import TypeAlias
 
 from fuser_dist.codegen.launch import Launch
 from fuser_dist.codegen.segment import Segment
+from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Kind, Node
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.transfer import Transfer
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """A generated kernel, or a call of a library.
 
-    A generated one reads its segment's inputs and writes its outputs; `launch` numbers these,
-    then the `scratch`, in that order. On the `cpu` backend there is no launch.
+    It reads the inputs of its `work` and writes the outputs. A generated one has a `launch`, which
+    numbers these and then the `scratch`, in that order. On the `cpu` backend there is no launch.
     """
 
     scheduler: str
@@ -36,8 +37,22 @@ class Kernel:
         return self.nodes[-1].line
 
     @property
+    def call(self) -> LibraryOp | None:
+        """Its op, unless it runs a segment."""
+        op = self.work.op if isinstance(self.work, Node) else None
+        return op if isinstance(op, LibraryOp) else None
+
+    @property
     def is_library(self) -> bool:
-        return isinstance(self.work, Node)
+        """Whether it is a call that has no source of ours."""
+        return self.call is not None and self.launch is None
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Why it took in no more of its neighbours, or why this call was chosen."""
+        if isinstance(self.work, Segment):
+            return self.work.refusals
+        return self.call.notes if self.call else ()
 
     @cached_property
     def label(self) -> str:
@@ -62,7 +77,7 @@ class Kernel:
         return self.reads + self.writes + self.scratch
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Start:
     """Starts a transfer on the communication stream, after all compute steps before it."""
 
@@ -76,7 +91,7 @@ class Start:
         return self.reads + self.writes
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Wait:
     """Holds up the compute steps after it until a transfer is done."""
 
@@ -92,3 +107,9 @@ class Wait:
 
 
 Step: TypeAlias = Kernel | Start | Wait
+
+
+def step_name(step: Step) -> str:
+    if isinstance(step, Kernel):
+        return f"{step.scheduler} kernel"
+    return step.transfer.routine if isinstance(step, Start) else f"wait for {step_name(step.start)}"

@@ -2,20 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from fuser_dist.codegen.segment import Segment
 from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.nodes import Tensor
 from fuser_dist.lowering.local.finalize import Schedule, finalize
 from fuser_dist.lowering.overlap.chunks import Chunk
 from fuser_dist.mesh.spec import describe
 from fuser_dist.plan.buffers import Place
+from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start, Wait
 from fuser_dist.plan.timeline import Span, timeline
-
-if TYPE_CHECKING:
-    from fuser_dist.plan.plan import Plan
 
 
 def size(nbytes: float) -> str:
@@ -30,7 +27,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
-def summary(plan: "Plan") -> str:
+def summary(plan: RankPlan) -> str:
     text = f"peak memory {size(plan.peak_bytes)}, estimated time {duration(plan.estimated_seconds)}"
     transfers = sum(end - start for step, start, end in plan.timeline if isinstance(step, Start))
     if not transfers:
@@ -54,11 +51,11 @@ def _tensor_row(name: str, tensor: Tensor, domains: Domains) -> TensorRow:
     return TensorRow(name, str(tensor), describe(tensor.placed), *map(str, axes))
 
 
-def argument_names(plan: "Plan") -> list[str]:
+def argument_names(plan: RankPlan) -> list[str]:
     return list(plan.names) or [f"in{i}" for i in range(len(plan.inputs))]
 
 
-def interface_rows(plan: "Plan") -> list[TensorRow]:
+def interface_rows(plan: RankPlan) -> list[TensorRow]:
     """The arguments, then the results."""
     arguments = zip(argument_names(plan), plan.program.inputs, strict=True)
     results = enumerate(zip(plan.program.outputs, plan.domains, strict=True))
@@ -68,7 +65,7 @@ def interface_rows(plan: "Plan") -> list[TensorRow]:
     ]
 
 
-def intermediate_rows(plan: "Plan") -> list[TensorRow]:
+def intermediate_rows(plan: RankPlan) -> list[TensorRow]:
     """Every tensor of the global program, whether or not it ever lies in memory."""
     return [
         _tensor_row(f"{node.op.name} at {short(node.line)}", t, finalize(t, Schedule(), plan.rank))
@@ -88,7 +85,7 @@ class CollectiveRow(NamedTuple):
     line: str
 
 
-def collective_rows(plan: "Plan") -> list[CollectiveRow]:
+def collective_rows(plan: RankPlan) -> list[CollectiveRow]:
     return [
         CollectiveRow(
             *(f"c{i}", own.kind, size(own.nbytes), str(own.chunks)),
@@ -115,7 +112,7 @@ class StepRow(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def step_rows(plan: "Plan") -> tuple[list[StepRow], str]:
+def step_rows(plan: RankPlan) -> tuple[list[StepRow], str]:
     """The steps and the results, which name buffers. `t1@64` starts at that element of `t1`."""
     names = {p.buffer: name for p, name in zip(plan.inputs, argument_names(plan), strict=True)}
     arguments = len(names)
@@ -154,4 +151,4 @@ def step_rows(plan: "Plan") -> tuple[list[StepRow], str]:
 
 def _notes(kernel: Kernel) -> tuple[str, ...]:
     loop = (f"loop domain {list(kernel.launch.loop_domain)}",) if kernel.launch else ()
-    return loop + (kernel.work.refusals if isinstance(kernel.work, Segment) else ())
+    return loop + kernel.notes

@@ -2,18 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, tostring
 
 from fuser_dist.ir.nodes import Tensor
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import describe
+from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start
 from fuser_dist.report import facts, pictures
 from fuser_dist.report.markup import element
-
-if TYPE_CHECKING:
-    from fuser_dist.plan.plan import Plan
 
 _TENSOR_HEADS = ("tensor", "type", "sharding", "logical domain", "loop domain", "allocation domain")
 _MOST_NAMES = 6  # under one picture of shards
@@ -28,7 +25,7 @@ class Page(str):
         return tostring(frame, "unicode", method="html")
 
 
-def page(title: str, plans: Mapping[str, "Plan"]) -> Page:
+def page(title: str, plans: Mapping[str, RankPlan]) -> Page:
     head = element(
         "head",
         element("meta", charset="utf-8"),
@@ -63,7 +60,7 @@ def _line(line: str) -> Element:
     return element("span", facts.short(line), title=line)
 
 
-def _sections(plan: "Plan") -> list[Element]:
+def _sections(plan: RankPlan) -> list[Element]:
     parts = [element("p", f"Rank {plan.rank} on {plan.target.backend}: {facts.summary(plan)}.")]
     if plan.collectives:
         heads = ("", "collective", "size", "chunks", "group", "cause", "line")
@@ -98,7 +95,7 @@ def _step(row: facts.StepRow) -> tuple[Element | str, ...]:
     return facts.duration(start), facts.duration(end - start), cell, _line(step.line)
 
 
-def _figures(plan: "Plan") -> list[Element]:
+def _figures(plan: RankPlan) -> list[Element]:
     """One for each way in which arguments and results are cut."""
     tensors: list[Tensor] = [*plan.program.inputs, *plan.program.outputs]
     alike: dict[Sharding, list[str]] = {}

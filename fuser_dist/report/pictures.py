@@ -3,19 +3,16 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from fuser_dist.mesh.cuts import owned_blocks
 from fuser_dist.mesh.sharding import Sharding
+from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start
 from fuser_dist.report import facts
 from fuser_dist.report.markup import element
-
-if TYPE_CHECKING:
-    from fuser_dist.plan.plan import Plan
 
 _INK, _FAINT = "#1f2933", "#66727f"
 _FILLS = {
@@ -77,7 +74,7 @@ def _box(
     return element("g", element("title", tip), *parts)
 
 
-def timelines(plans: Mapping[str, "Plan"]) -> Element:
+def timelines(plans: Mapping[str, RankPlan]) -> Element:
     """One band for each plan, all to the same scale."""
     longest = max(plan.estimated_seconds for plan in plans.values()) or 1e-6
     parts = []
@@ -96,7 +93,7 @@ def timelines(plans: Mapping[str, "Plan"]) -> Element:
     return _svg(_WIDTH, bottom + 24, "timeline of the compute and communication streams", parts)
 
 
-def _band(name: str, plan: "Plan", top: int, longest: float) -> list[Element]:
+def _band(name: str, plan: RankPlan, top: int, longest: float) -> list[Element]:
     scale = (_WIDTH - _LEFT - _RIGHT) / longest
     lanes = {"compute": top + 32, "communication": top + 36 + _LANE}
     heading = f"{name}: estimated {facts.duration(plan.estimated_seconds)}"

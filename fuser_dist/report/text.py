@@ -1,15 +1,12 @@
 """A plan as a readable program."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from fuser_dist.plan.plan import RankPlan
 from fuser_dist.report import facts
 
-if TYPE_CHECKING:
-    from fuser_dist.plan.plan import Plan
 
-
-def as_text(plan: "Plan", all_tensors: bool) -> str:
+def as_text(plan: RankPlan, all_tensors: bool) -> str:
     lines = [f"plan of rank {plan.rank} on {plan.target.backend}: {facts.summary(plan)}"]
     lines += _tensors("arguments and results", facts.interface_rows(plan))
     if all_tensors:

@@ -1,24 +1,19 @@
-"""`Backend`: the memory and the executor of one rank, and the choice between `cpu` and `cuda`."""
+"""`Backend`: the memory and the executor of one rank."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fuser_dist.codegen.indexer import VECTOR_BYTES
-from fuser_dist.collectives.communicator import Communicator, Intent
-from fuser_dist.errors import BackendError
+from fuser_dist.collectives.communicator import Intent
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.target import Target
-from fuser_dist.plan.plan import Plan
+from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Step
 from fuser_dist.plan.transfer import Transfer
-
-BACKENDS = ("cpu", "cuda")
 
 
 class Block(NamedTuple):
@@ -82,7 +77,7 @@ class Backend(Protocol):
     def download(self, block: Block) -> np.ndarray:
         """A dense NumPy copy, once all work so far is done."""
 
-    def load(self, plan: Plan, intent: Intent, number_inputs: Sequence[int]) -> Executable:
+    def load(self, plan: RankPlan, intent: Intent, number_inputs: Sequence[int]) -> Executable:
         """Compiles a plan. Each run agrees on `intent` before it communicates or returns."""
 
     def measure(self, run: Callable[[], Any], ready: Callable[[], Any]) -> float:
@@ -93,37 +88,3 @@ class Backend(Protocol):
 
     def synchronize(self) -> None:
         """Waits for all work so far."""
-
-
-@cache
-def _gpu_is_visible() -> bool:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return bool(driver.cuInit(0) == 0)
-
-
-def backend_name(given: str | None, what: str = "FUSER_DIST_BACKEND") -> str:
-    if not given:
-        return "cuda" if _gpu_is_visible() else "cpu"
-    if given not in BACKENDS:
-        raise BackendError(f"{what} is {given!r}; the backends are 'cpu' and 'cuda'")
-    return given
-
-
-def open_backend(name: str, world: Communicator) -> Backend:
-    if name == "cpu":
-        from fuser_dist.runtime.cpu import CpuBackend
-
-        return CpuBackend(world)
-    if not _gpu_is_visible():
-        raise BackendError("the backend is 'cuda', but no GPU is visible")
-    try:
-        from fuser_dist.runtime.cuda.backend import CudaBackend
-    except ImportError as error:
-        raise BackendError(
-            f"the backend 'cuda' lacks {error.name}: install the extra cu12 or cu13, "
-            "or set FUSER_DIST_BACKEND=cpu"
-        ) from error
-    return CudaBackend(world)

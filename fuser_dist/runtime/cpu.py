@@ -18,7 +18,7 @@ from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Tensor
 from fuser_dist.ir.target import Target
 from fuser_dist.plan.buffers import Place
-from fuser_dist.plan.plan import Plan
+from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start, Step, Wait
 from fuser_dist.plan.timeline import transfer_bytes
 from fuser_dist.plan.transfer import Transfer
@@ -71,7 +71,7 @@ class CpuBackend:
     def download(self, block: Block) -> np.ndarray:
         return np.array(self.view(block), order="C")
 
-    def load(self, plan: Plan, intent: Intent, number_inputs: Sequence[int]) -> Executable:
+    def load(self, plan: RankPlan, intent: Intent, number_inputs: Sequence[int]) -> Executable:
         return CpuExecutable(self, plan, intent, number_inputs)
 
     def measure(self, run: Callable[[], Any], ready: Callable[[], Any]) -> float:
@@ -106,7 +106,7 @@ class CpuBackend:
 
 class CpuExecutable:
     def __init__(
-        self, backend: CpuBackend, plan: Plan, intent: Intent, number_inputs: Sequence[int]
+        self, backend: CpuBackend, plan: RankPlan, intent: Intent, number_inputs: Sequence[int]
     ) -> None:
         self.backend, self.plan, self.intent = backend, plan, intent
         self.number_inputs, self.link_seconds = number_inputs, backend.link_seconds

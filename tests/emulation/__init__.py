@@ -1,5 +1,6 @@
 """Runs the `cuda` backend's plans on the host: generated source as it is, under AddressSanitizer,
-and the libraries' calls with NumPy. `FUSER_DIST_EMULATE=1` does that for any test."""
+the libraries' calls with NumPy, and an op's own `launch` on NumPy arrays.
+`FUSER_DIST_EMULATE=1` does that for any test."""
 
 import ctypes
 import hashlib
@@ -63,8 +64,10 @@ class EmulatedExecutable(CpuExecutable):
     def run_kernel(self, kernel, arrays):
         if kernel.launch is not None:
             return self._run_source(kernel, list(arrays))
-        assert kernel.scheduler in ("matmul", "attention"), "the plan has no source to run"
-        op = kernel.nodes[0].op
+        op = kernel.call
+        assert op is not None, "the plan has no source to run"
+        if not op.library:
+            return op.launch(*arrays)
         if isinstance(op, Attention) and op.dropout_p:
             return self._run_dropping_attention(op, kernel, arrays)
         return super().run_kernel(kernel, arrays)

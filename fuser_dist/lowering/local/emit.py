@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser_dist.codegen.generate import generate, scheduler_name
+from fuser_dist.codegen.generated_op import GeneratedOp
 from fuser_dist.codegen.job import Job
+from fuser_dist.codegen.launch import Code
 from fuser_dist.codegen.segment import Segment
-from fuser_dist.ir.dtypes import FLOAT32
 from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.ir.target import Target
-from fuser_dist.lowering.local.gemm import Gemm
 from fuser_dist.lowering.local.layouts import Arrangement
-from fuser_dist.ops.attending import AttentionBackward
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.steps import Kernel, Start, Step, Wait
+from fuser_dist.plan.timeline import timeline
 from fuser_dist.plan.transfer import Transfer
 
 _MOST_FLYING = 8  # a transfer keeps its buffers until it is waited for
@@ -32,47 +33,55 @@ def make_steps(work: Sequence[Segment | Node], arrangement: Arrangement) -> list
         elif isinstance(item.op, Transfer):
             steps.append(Start(item.op, reads, writes, item.line))
         else:
-            steps.append(
-                Kernel("matmul" if isinstance(item.op, Gemm) else "attention", item, reads, writes)
-            )
+            name = item.op.scheduler if isinstance(item.op, LibraryOp) else item.op.name
+            steps.append(Kernel(name, item, reads, writes))
     return steps
 
 
 def schedule_kernels(steps: Sequence[Kernel | Start], target: Target) -> list[Kernel | Start]:
-    """Gives each segment its launches. A reduction across blocks takes two."""
+    """Gives kernels their launches and their scratch. A reduction across blocks takes two steps."""
     scheduled: list[Kernel | Start] = []
     for step in steps:
-        if isinstance(step, Kernel) and target.backend != "cpu":
-            step = _with_workspace(step)
-        if not isinstance(step, Kernel) or not isinstance(step.work, Segment):
+        if isinstance(step, Start):
             scheduled.append(step)
-            continue
-        layouts = tuple(place.layout for place in step.places)
-        if target.backend == "cpu":
-            scheduled.append(replace(step, scheduler=scheduler_name(step.work, layouts)))
-            continue
-        both = {p.buffer for p in step.writes} & {p.buffer for p in step.reads}
-        in_place = tuple(i for i, place in enumerate(step.places) if place.buffer in both)
-        renewed = tuple(i for i, place in enumerate(step.reads) if place in step.writes[:1])
-        code = generate(Job(step.work, layouts, target, in_place, renewed))
-        scratch = tuple(Place.new(Layout.dense((n,)), dtype) for n, dtype in code.scratch)
-        scheduled += [
-            replace(step, scheduler=launch.scheduler, launch=launch, scratch=scratch)
-            for launch in code.launches
-        ]
+        elif isinstance(step.work, Segment):
+            scheduled += _schedule_segment(step, step.work, target)
+        else:
+            scheduled += _schedule_call(step, step.work, target)
     return scheduled
 
 
-def _with_workspace(step: Kernel) -> Kernel:
-    """cuDNN's backward sums the queries' gradient in float32, and keeps two numbers for each row.
+def _schedule_segment(step: Kernel, segment: Segment, target: Target) -> list[Kernel]:
+    layouts = tuple(place.layout for place in step.places)
+    if target.backend == "cpu":
+        return [replace(step, scheduler=scheduler_name(segment, layouts))]
+    both = {p.buffer for p in step.writes} & {p.buffer for p in step.reads}
+    in_place = tuple(i for i, place in enumerate(step.places) if place.buffer in both)
+    renewed = tuple(i for i, place in enumerate(step.reads) if place in step.writes[:1])
+    return _with_code(step, generate(Job(segment, layouts, target, in_place, renewed)))
 
-    Planned like this, that memory is shared with other steps. A library that needs more gets it
-    from the executor.
-    """
-    if not isinstance(step.nodes[0].op, AttentionBackward):
-        return step
-    *rows, size = step.reads[0].layout.shape
-    return replace(step, scratch=(Place.new(Layout.dense((*rows, size + 4)), FLOAT32),))
+
+def _schedule_call(step: Kernel, node: Node, target: Target) -> list[Kernel]:
+    op, layouts = node.op, [place.layout for place in step.places]
+    assert isinstance(op, LibraryOp)
+    if target.backend == "cpu":
+        return [step]
+    if workspace := op.workspace(*node.inputs):
+        scratch = tuple(Place.new(Layout.dense(shape), dtype) for shape, dtype in workspace)
+        step = replace(step, scratch=scratch)
+    return (
+        _with_code(step, op.code(node, layouts, target)) if isinstance(op, GeneratedOp) else [step]
+    )
+
+
+def _with_code(step: Kernel, code: Code) -> list[Kernel]:
+    scratch = step.scratch + tuple(
+        Place.new(Layout.dense((n,)), dtype) for n, dtype in code.scratch
+    )
+    return [
+        replace(step, scheduler=launch.scheduler, launch=launch, scratch=scratch)
+        for launch in code.launches
+    ]
 
 
 def insert_waits(steps: Sequence[Kernel | Start], overlap: bool) -> list[Step]:
@@ -99,3 +108,23 @@ def _touch(some: Sequence[Place], others: Sequence[Place]) -> bool:
         for a in some
         for b in others
     )
+
+
+def leave_room_for_transfers(steps: Sequence[Step], target: Target) -> list[Step]:
+    """Tells a GEMM to do without a transfer's multiprocessors, where waiting for them takes longer.
+
+    That may change its rounding, and ranks may judge differently. So a result that several ranks
+    compute is left alone, since they must agree bit for bit.
+    """
+    if not any(isinstance(step, Start) for step in steps):
+        return list(steps)
+    share, link = target.rates.transfer_share, 0.0
+    result = []
+    for step, start, end in timeline(steps, target.rates):
+        if isinstance(step, Start):
+            link = end
+        elif isinstance(step, Kernel) and (op := step.call) and op.can_spare and not op.replicated:
+            if link - start > (end - start) * share * 1.001:
+                step = replace(step, spare_multiprocessors=round(share * target.multiprocessors))
+        result.append(step)
+    return result

@@ -3,14 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fuser_dist import ops
-from fuser_dist.ir.dtypes import HALVES, DType
+from fuser_dist.ir.dtypes import FLOATS, HALVES, DType
+from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.layout import Layout
-from fuser_dist.ir.nodes import Kind, Node, Op, Tensor, Type
+from fuser_dist.ir.library import LibraryOp, product_seconds
+from fuser_dist.ir.nodes import Kind, Node, Tensor, Type
+from fuser_dist.ir.target import Rates
+from fuser_dist.lowering.local.offers import Offer, Surroundings
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.elementwise import add
 from fuser_dist.ops.neural import TanhGelu
@@ -22,10 +27,11 @@ _ALIGNMENT = 16  # bytes, of all that a GEMM with an epilogue touches
 
 
 @dataclass(frozen=True)
-class Gemm(Op):
+class Gemm(LibraryOp):
     """[b,m,k] by [b,k,n], plus a bias [n], then GELU. `keeps_input` also gives GELU's input."""
 
-    kind = Kind.LIBRARY
+    library = "cublaslt"
+    can_spare = True
     dtype: DType
     bias: bool = False
     gelu: bool = False
@@ -40,6 +46,13 @@ class Gemm(Op):
         product = product + arrays[2] if self.bias else product
         result = TanhGelu().numpy(product) if self.gelu else product
         return (result, product) if self.keeps_input else result
+
+    @property
+    def scheduler(self) -> str:
+        return "matmul"
+
+    def arithmetic_seconds(self, shapes: Sequence[Shape], dtype: DType, rates: Rates) -> float:
+        return product_seconds(math.prod(shapes[0]) * shapes[1][2], dtype, rates)
 
     def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
         if self.bias or self.gelu:
@@ -66,12 +79,34 @@ def leading_dimension(layout: Layout) -> tuple[bool, int] | None:
     return None
 
 
-def epilogue(
-    node: Node, users: Mapping[Tensor, list[Node]], results: set[Tensor]
-) -> tuple[Node | None, Node | None]:
+def offer_gemm(node: Node, around: Surroundings) -> Offer | str | None:
+    """A contraction as a `Gemm`, with the bias and the GELU that follow it."""
+    op, product = node.op, node.outputs[0]
+    if not isinstance(op, Contract):
+        return None
+    if around.target.backend != "cpu":
+        sizes = [tensor.size for tensor in node.inputs]
+        if product.dtype not in FLOATS:
+            return f"cuBLASLt does not multiply {product.dtype.name}"
+        if min(sizes) * product.size == max(sizes):
+            return "a matrix times a vector is bound by memory, and fuses as a generated reduction"
+
+    bias, gelu = _epilogue(op, node, around)
+    value = (bias or node).outputs[0]
+    users = around.users[value]
+    keeps = gelu is not None and (value in around.results or len(users) > 1)
+    return Offer(
+        Gemm(op.dtype, bias is not None, gelu is not None, keeps),
+        tuple(filter(None, (node, bias, gelu))),
+        node.inputs + (bias.inputs[1:] if bias else ()),
+        (*gelu.outputs, *[value] * keeps) if gelu else (value,),
+        partial(emit_gemm, op, users),
+    )
+
+
+def _epilogue(op: Contract, node: Node, around: Surroundings) -> tuple[Node | None, Node | None]:
     """The bias add and the GELU after a contraction that it should absorb."""
-    op, value = node.op, node.outputs[0]
-    assert isinstance(op, Contract)
+    value, users = node.outputs[0], around.users
     batch, _, columns, summed = _roles(op)
     extents = op.extents(*(tensor.shape for tensor in node.inputs))
     if (
@@ -89,7 +124,7 @@ def epilogue(
         return None, None
 
     bias = None
-    if value not in results and len(users[value]) == 1:
+    if value not in around.results and len(users[value]) == 1:
         (user,) = users[value]
         if isinstance(user.op, Elementwise) and user.op.function is add and user.inputs[0] is value:
             if user.inputs[1].shape == value.shape[-1:] and user.inputs[1].dtype == value.dtype:
@@ -121,7 +156,7 @@ def _roles(op: Contract) -> list[str]:
 
 
 def emit_gemm(
-    op: Contract, gemm: Gemm, operands: Sequence[Tensor], users: Sequence[Node]
+    op: Contract, users: Sequence[Node], gemm: LibraryOp, operands: Sequence[Tensor]
 ) -> list[Tensor]:
     """`op` as `gemm` between views. Axes that merge do so in the order in which they lie."""
     extents = op.extents(operands[0].shape, operands[1].shape)

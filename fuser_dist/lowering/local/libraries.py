@@ -1,87 +1,101 @@
-"""Picks library calls for one rank's program, and writes out the ops that no library serves."""
+"""Picks the call that computes each library op, and writes out the ops that no call serves."""
 
-import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
-
-from fuser_dist.ir.dtypes import FLOATS, HALVES
-from fuser_dist.ir.fusion import Builder, Fusion, current_builder, emit, rewrite
+from fuser_dist.errors import BackendError
+from fuser_dist.ir.fusion import Fusion, Rewriter, current_builder, rewrite
+from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.ir.target import Target
-from fuser_dist.lowering.local.gemm import Gemm, emit_gemm, epilogue
-from fuser_dist.ops.attending import Attention
-from fuser_dist.ops.contraction import Contract
-from fuser_dist.ops.creation import Table
+from fuser_dist.lowering.local.gemm import offer_gemm
+from fuser_dist.lowering.local.offers import Offer, Provider, Surroundings
+
+# Asked in this order, and before the op's own launch. The first offer wins.
+PROVIDERS: list[Provider] = [offer_gemm]
 
 
 def choose_libraries(fusion: Fusion, target: Target) -> Fusion:
-    def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
-        if not isinstance(node.op, Attention):
-            return None
-        if not _has_attention(target, inputs):
-            return node.op.composite(*inputs)
-        return _with_own_draws(node.op, inputs) if node.op.dropout_p else None
-
-    if target.backend != "cpu" and any(isinstance(node.op, Attention) for node in fusion.nodes):
-        fusion = rewrite(fusion, visit)
-    return _with_gemms(fusion, target)
+    while True:
+        around = Surroundings(target, fusion.consumers(), set(fusion.outputs))
+        answers = {n: best_offer(n, around) for n in fusion.nodes if isinstance(n.op, LibraryOp)}
+        refusals = {node: answer for node, answer in answers.items() if isinstance(answer, str)}
+        if not refusals:
+            return _with_calls(fusion, [own for own in answers.values() if isinstance(own, Offer)])
+        fusion = rewrite(fusion, partial(_write_out, refusals))  # which may add library ops
 
 
-def _has_attention(target: Target, inputs: Sequence[Tensor]) -> bool:
-    """The limits of cuDNN. Forward and backward must get the same answer."""
-    q, k, v = inputs[:3]
-    sizes_fit = all(size % 8 == 0 and size <= 128 for size in (q.shape[3], v.shape[3]))
-    return target.arch >= 80 and q.dtype in HALVES and sizes_fit and min(q.shape[2], k.shape[2]) > 1
+def best_offer(node: Node, around: Surroundings) -> Offer | str:
+    """The call for a library op, with the earlier refusals as notes; or why there is none."""
+    refusals: list[str] = []
+    for provider in (*PROVIDERS, _own_offer):
+        answer = provider(node, around)
+        if isinstance(answer, Offer):
+            notes = (*refusals, *answer.op.notes)
+            return answer._replace(op=replace(answer.op, notes=notes)) if refusals else answer
+        refusals += [answer] if answer else []
+    return "; ".join(refusals)
 
 
-def _has_gemm(target: Target, node: Node) -> bool:
-    """A matrix times a vector is bound by memory, and as a generated reduction it also fuses."""
-    result, (a, b) = node.outputs[0], node.inputs
-    by_vector = min(a.size, b.size) * result.size == max(a.size, b.size)
-    return target.backend == "cpu" or (result.dtype in FLOATS and not by_vector)
+def expected_offer(node: Node, around: Surroundings) -> Offer | None:
+    """For the global stage, which asks on global shapes what a call will absorb.
 
-
-def _with_own_draws(op: Attention, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """cuDNN numbers its random draws itself, from an offset that follows the seed.
-
-    The offset tells streams and shards apart, in place of the operands that do so for us.
+    It must give all ranks the same answer, so it asks about the default target.
     """
-    offset = int.from_bytes(hashlib.blake2b(repr(op.salt).encode(), digest_size=7).digest()) * 4
-    table = emit(Table((), np.int64(offset).tobytes()))
-    return current_builder().emit(replace(op, salt=()), *inputs[:4], table, *inputs[6:])
+    answer = best_offer(node, around) if isinstance(node.op, LibraryOp) else None
+    return answer if isinstance(answer, Offer) else None
 
 
-def _with_gemms(fusion: Fusion, target: Target) -> Fusion:
-    users, results = fusion.consumers(), set(fusion.outputs)
-    new = {tensor: tensor for tensor in fusion.inputs}
-    # A contraction is emitted where its bias is added, since only there the bias is known.
-    waiting: dict[Node, tuple[Node, Node | None]] = {}
+def _own_offer(node: Node, around: Surroundings) -> Offer | str:
+    assert isinstance(node.op, LibraryOp)
+    on_gpu = around.target.backend != "cpu"
+    if on_gpu and (refusal := node.op.refusal(around.target, *node.inputs)):
+        return refusal
 
-    def emit_call(node: Node, bias: Node | None, gelu: Node | None) -> None:
-        assert isinstance(node.op, Contract)
-        value = (bias or node).outputs[0]
-        keeps = gelu is not None and (value in results or len(users[value]) > 1)
-        operands = [new[t] for t in (*node.inputs, *(bias.inputs[1:] if bias else ()))]
-        gemm = Gemm(node.op.dtype, bias is not None, gelu is not None, keeps)
-        builder.stand_at(node)
-        made = emit_gemm(node.op, gemm, operands, users[value])
-        new.update(zip([*(gelu.outputs if gelu else ()), value], made, strict=False))
+    def emit(op: LibraryOp, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        if on_gpu:
+            op, operands = op.for_gpu(*operands)
+        return current_builder().emit(op, *operands, shardings=[t.sharding for t in node.outputs])
 
-    with Builder() as builder:
+    return Offer(node.op, (node,), node.inputs, node.outputs, emit)
+
+
+def _write_out(
+    refusals: dict[Node, str], node: Node, inputs: list[Tensor]
+) -> Sequence[Tensor] | None:
+    if node not in refusals:
+        return None
+    results = node.op.composite(*inputs)
+    if results is None:
+        raise BackendError(f"{node.op.name} cannot run on 'cuda': {refusals[node]}", node.line)
+    return results
+
+
+def _with_calls(fusion: Fusion, offers: Sequence[Offer]) -> Fusion:
+    """An op that stayed whole only so that a call might absorb it becomes its composite here."""
+    calls = {offer.at: offer for offer in offers}
+    absorbed = {node for offer in offers for node in offer.nodes}
+    assert len(absorbed) == sum(len(offer.nodes) for offer in offers), "two calls share a node"
+    with Rewriter(fusion) as rewriter:
         for node in fusion.nodes:
-            builder.stand_at(node)
-            if node in waiting:
-                emit_call(waiting[node][0], node, waiting[node][1])
-            elif isinstance(node.op, Contract) and _has_gemm(target, node):
-                bias, gelu = epilogue(node, users, results)
-                if bias:
-                    waiting[bias] = node, gelu
-                else:
-                    emit_call(node, None, gelu)
-            elif not node.outputs or node.outputs[0] not in new:
-                inputs = [new[tensor] for tensor in node.inputs]
-                made = None if isinstance(node.op, Attention) else node.op.composite(*inputs)
-                new.update(zip(node.outputs, made or builder.copy(node, inputs), strict=True))
-    return builder.finish(fusion.inputs, [new[tensor] for tensor in fusion.outputs])
+            if offer := calls.get(node):
+                rewriter.stand_at(offer.nodes[0])
+                op = replace(
+                    offer.op, replicated=any(map(_may_have_replicas, offer.nodes[0].outputs))
+                )
+                made = offer.emit(op, [rewriter.new[tensor] for tensor in offer.operands])
+                rewriter.define(offer.results, made)
+            elif node not in absorbed:
+                rewriter.visit(node, lambda own, inputs: own.op.composite(*inputs))
+    return rewriter.result()
+
+
+def _may_have_replicas(tensor: Tensor) -> bool:
+    """A tensor inside a composite has no sharding to go by, so it may."""
+    sharding = tensor.sharding
+    if sharding is None or not sharding.mesh:
+        return True
+    mesh = sharding.mesh
+    return math.prod(map(mesh.extent, sharding.cut_axes + sharding.pending)) < mesh.size

@@ -7,7 +7,6 @@ from fuser_dist.codegen.patterns import Pattern, compose, everywhere, operand_pa
 from fuser_dist.codegen.segment import Root
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.ops.boundary import KernelEnd
 from fuser_dist.ops.indexing import Scatter
 from fuser_dist.ops.shape import Reshape
 from fuser_dist.ops.slicing import Concat
@@ -60,7 +59,7 @@ def find_roots(
         result, own = node.outputs[0], _expression(node, inline)
         is_root = (
             result in places
-            or isinstance(node.op, KernelEnd)
+            or node.op.ends_kernel
             or node.op.kind in (Kind.REDUCTION, Kind.CONSTRAINED)
             or own.is_too_large
         )

@@ -13,7 +13,6 @@ from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Target
 from fuser_dist.lowering.local.layouts import BARRIERS, Arrangement
 from fuser_dist.lowering.local.roots import find_roots
-from fuser_dist.ops.boundary import KernelEnd
 
 _SIBLINGS_TRIED = 4
 _MOST_HOISTED = 4
@@ -140,7 +139,7 @@ def _try_merge(early: _Group, late: _Group, order: dict[Node, int], target: Targ
     sources = {group.current() for group in late.sources} - {early, late}
     readers = {group.current() for group in early.readers} - {early, late}
     roots = sorted(early.roots + late.roots, key=lambda root: order[root.node])
-    ends = {root.node.outputs[0] for root in roots if isinstance(root.node.op, KernelEnd)}
+    ends = {root.node.outputs[0] for root in roots if root.node.op.ends_kernel}
     try:
         if ends and any(not ends.isdisjoint(root.reads) for root in roots):
             raise Refusal("the program ends a kernel between them")

@@ -5,21 +5,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from fuser_dist.plan.buffers import Buffer, Place, Role
+from fuser_dist.plan.buffers import Buffer, Memory, Place, Role
 from fuser_dist.plan.steps import Start, Step, Wait
 
 ALIGNMENT = 256
 _RESULTS_TRIED = 16
-
-
-class Memory(NamedTuple):
-    """A run's slots are the inputs, the results, one arena, and the constants, in that order."""
-
-    result_bytes: tuple[int, ...]
-    arena_bytes: int
-    constants: bytes
 
 
 @dataclass

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fuser_dist import ops
 from fuser_dist.ir.dtypes import DType
-from fuser_dist.ir.fusion import Builder, Fusion
+from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.nodes import Kind, Node, Shard, Tensor, Type
 from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.local.joins import join
@@ -72,22 +72,15 @@ def bucket(fusion: Fusion, rates: Rates) -> Fusion:
     if len(members) < 2:
         return fusion
 
-    new = {tensor: tensor for tensor in fusion.inputs}
     buckets: dict[object, list[Node]] = {}
     held: list[Node] = []  # what reads the results of open buckets
-
-    def emit(node: Node) -> None:
-        builder.stand_at(node)
-        new.update(
-            zip(node.outputs, builder.copy(node, [new[t] for t in node.inputs]), strict=True)
-        )
 
     def close() -> None:
         for nodes in buckets.values():
             if len(nodes) == 1:
-                emit(nodes[0])
+                rewriter.visit(nodes[0])
                 continue
-            builder.stand_at(nodes[-1])
+            rewriter.stand_at(nodes[-1])
             first = members[nodes[0]]
             op = Bucket(
                 *(first.source, first.target, first.routine, first.mesh_axes),
@@ -95,18 +88,18 @@ def bucket(fusion: Fusion, rates: Rates) -> Fusion:
                 cause=f"a bucket of {len(nodes)} small gradients",
             )
             results = [node.outputs[0] for node in nodes]
-            operands = [new[node.inputs[0]] for node in nodes]
-            made = builder.emit(op, *operands, shardings=[tensor.sharding for tensor in results])
-            new.update(zip(results, made, strict=True))
+            operands = [rewriter.new[node.inputs[0]] for node in nodes]
+            made = rewriter.emit(op, *operands, shardings=[tensor.sharding for tensor in results])
+            rewriter.define(results, made)
         for node in held:
-            emit(node)
+            rewriter.visit(node)
         buckets.clear()
         held.clear()
 
-    with Builder() as builder:
+    with Rewriter(fusion) as rewriter:
         phase = nbytes = 0
         for node in fusion.nodes:
-            waits = any(tensor not in new for tensor in node.inputs)
+            waits = any(tensor not in rewriter.new for tensor in node.inputs)
             if (
                 node.scope.phase != phase
                 or nbytes > _FULL * small
@@ -121,6 +114,6 @@ def bucket(fusion: Fusion, rates: Rates) -> Fusion:
             elif waits:
                 held.append(node)
             else:
-                emit(node)
+                rewriter.visit(node)
         close()
-    return builder.finish(fusion.inputs, [new[tensor] for tensor in fusion.outputs])
+    return rewriter.result()

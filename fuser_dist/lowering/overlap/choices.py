@@ -10,9 +10,8 @@ from fuser_dist.lowering.overlap.buckets import bucket
 from fuser_dist.lowering.overlap.chunks import Chunk, width
 from fuser_dist.lowering.overlap.ordering import Ordered, order
 from fuser_dist.lowering.overlap.pipelines import pipeline
-from fuser_dist.lowering.overlap.streams import Stream
+from fuser_dist.lowering.overlap.streams import Stream, hand_mark
 from fuser_dist.lowering.spmd.moves import Collective, Communicating
-from fuser_dist.ops.streamed import Streamed
 
 MOST_CHUNKS = 64
 _COUNTS = (2, 4, 8)
@@ -54,9 +53,9 @@ def overlap(fusion: Fusion, rates: Rates, chunks: int | None = None) -> Fusion:
 
 def without_streams(fusion: Fusion) -> Fusion:
     """Drops the Stream axes that were set by hand."""
-    if not any(isinstance(node.op, Streamed) for node in fusion.nodes):
+    if not any(map(hand_mark, fusion.nodes)):
         return fusion
-    return rewrite(fusion, lambda node, inputs: inputs if isinstance(node.op, Streamed) else None)
+    return rewrite(fusion, lambda node, inputs: inputs if hand_mark(node) else None)
 
 
 def _best_count(
@@ -119,13 +118,10 @@ def _gathers_weight(gemm: Node) -> bool:
 
 def _chunk_by_hand(fusion: Fusion) -> Fusion:
     """Cuts each tensor with a Stream axis, and all GEMMs and collectives that the axis reaches."""
-    done: set[int] = set()
-    while mark := next(
-        (n for n in fusion.nodes if isinstance(n.op, Streamed) and id(n.op) not in done), None
-    ):
-        assert isinstance(mark.op, Streamed)
-        done.add(id(mark.op))
-        fusion = _chunk_at(fusion, mark, mark.op.axis, mark.op.chunks)
+    for op in list(filter(None, map(hand_mark, fusion.nodes))):
+        # An op stays the same object when its node is copied. An earlier pipeline may have cut it.
+        if mark := next((node for node in fusion.nodes if node.op is op), None):
+            fusion = _chunk_at(fusion, mark, op.axis, op.chunks)
     return without_streams(fusion)
 
 

@@ -1,7 +1,7 @@
 """Orders the program so that collectives start early, and other work fills the wait for them.
 
-It plays the tasks through on both streams, with the cost model's times. They keep the user's
-order until one would have to wait.
+It plays the tasks through on the `Simulator`. They keep the user's order until one would have
+to wait.
 """
 
 import itertools
@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuser_dist.ir.fusion import Fusion
+from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Kind, Node
 from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.overlap.tasks import Task, phases
-from fuser_dist.ops.contraction import Contract
-from fuser_dist.plan.cost import delay
+from fuser_dist.plan.simulator import Simulator
 
 _BACKLOG = 2  # weight gradients that may be kept back for a later wait
 
@@ -71,8 +71,8 @@ class _Roles:
         self.fillers = {
             task
             for task in tasks
-            if isinstance(op := task.nodes[0].op, Contract)
-            and op.gives_weight
+            if isinstance(op := task.nodes[0].op, LibraryOp)
+            and op.is_weight_gradient
             and task not in needed
         }
         counts = itertools.accumulate((task.kind is Kind.LIBRARY for task in tasks), initial=0)
@@ -89,15 +89,15 @@ def _ancestors(tasks: Sequence[Task], kind: Kind, through: tuple[Kind, ...]) -> 
     return found
 
 
-class _Run:
+class _Run(Simulator):
     """One play-through. With `holds`, a collective gives way to an earlier one whose operand is
     only a kernel away: that lets the first chunk of a pipeline overtake the later ones."""
 
     def __init__(
         self, tasks: Sequence[Task], roles: _Roles, rates: Rates, backlog: int, holds: bool
     ) -> None:
-        self.roles, self.rates, self.backlog, self.holds = roles, rates, backlog, holds
-        self.now = self.link = 0.0
+        super().__init__(rates)
+        self.roles, self.backlog, self.holds = roles, backlog, holds
         self.order: list[Task] = []
         self.stalls: dict[Task, float] = defaultdict(float)
         self.ends: dict[Task, float] = {}
@@ -123,9 +123,8 @@ class _Run:
             if task.kind is Kind.LIBRARY:
                 depth += 1
             last = task if task.kind is Kind.COLLECTIVE else last
-        if last and self.link > self.now:
-            self.stalls[last] += self.link - self.now
-            self.now = self.link
+        if last and (stall := self.wait(self.link)):
+            self.stalls[last] += stall
 
     def _next(self) -> Task:
         roles = self.roles
@@ -150,15 +149,12 @@ class _Run:
         return min(self.ready, key=priority)
 
     def _run(self, task: Task) -> None:
-        arrival = self.ready.pop(task)
-        if arrival > self.now:
-            self.stalls[max(task.needs, key=self.ends.__getitem__)] += arrival - self.now
-            self.now = arrival
+        if stall := self.wait(self.ready.pop(task)):
+            self.stalls[max(task.needs, key=self.ends.__getitem__)] += stall
         if task.kind is Kind.COLLECTIVE:
-            self.link = self.ends[task] = max(self.now, self.link) + task.seconds
+            _, self.ends[task] = self.transfer(task.seconds)
         else:
-            self.now += task.seconds + delay(task.seconds, self.link - self.now, self.rates)
-            self.ends[task] = self.now
+            self.ends[task] = self.compute(task.seconds)
         self.order.append(task)
         for user in task.users:
             self.missing[user] -= 1

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
-from fuser_dist.ir.fusion import Builder, Fusion
+from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.nodes import Node, Op, Tensor
 from fuser_dist.lowering.local.layouts import BARRIERS
 from fuser_dist.lowering.overlap.chunks import (
@@ -15,27 +15,24 @@ from fuser_dist.lowering.overlap.chunks import (
     chunk_sharding,
     width,
 )
-from fuser_dist.lowering.overlap.streams import Stream
+from fuser_dist.lowering.overlap.streams import Stream, hand_mark
 from fuser_dist.lowering.spmd.moves import Collective, Move
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.elementwise import add
 from fuser_dist.ops.pointwise import Elementwise
-from fuser_dist.ops.shape import Broadcast, Reshape
-from fuser_dist.ops.streamed import Streamed
 
 
 def pipeline(stream: Stream, chunked: set[Node], count: int) -> Fusion:
     """The stream's fusion, with `chunked` in `count` chunks, one whole chunk after the other."""
     with _Pipeliner(stream, Chunking(stream.period, count)) as pipeliner:
-        return pipeliner.run(chunked)
+        return pipeliner.cut(chunked)
 
 
-class _Pipeliner(Builder):
+class _Pipeliner(Rewriter):
     def __init__(self, stream: Stream, chunking: Chunking) -> None:
-        super().__init__()
+        super().__init__(stream.fusion)
         self.stream, self.chunking = stream, chunking
-        # The forms in which the tensors of the old fusion exist.
-        self.natural = {tensor: tensor for tensor in stream.fusion.inputs}
+        # An old tensor may exist in three forms: in its true order (`new`), stacked, and in parts.
         self.stacked: dict[Tensor, Tensor] = {}
         self.parts: dict[tuple[Tensor, int], Tensor] = {}
         self.waiting: dict[Tensor, Node] = {}  # results of chunked nodes not yet emitted
@@ -52,7 +49,7 @@ class _Pipeliner(Builder):
                 wanted.update(node.inputs)
         return wanted
 
-    def run(self, chunked: set[Node]) -> Fusion:
+    def cut(self, chunked: set[Node]) -> Fusion:
         fusion, phase = self.stream.fusion, 0
         for node in fusion.nodes:
             if node.scope.phase != phase:
@@ -69,7 +66,7 @@ class _Pipeliner(Builder):
             axes = self.stream.followers[node] if stacked else [None] * len(node.inputs)
             pairs = zip(node.inputs, axes, strict=False)
             results = self.copy(node, [self._whole(t, axis is not None) for t, axis in pairs])
-            form = self.stacked if stacked and axes[-1] is not None else self.natural
+            form = self.stacked if stacked and axes[-1] is not None else self.new
             form.update(zip(node.outputs, results, strict=True))
         self._flush()
         outputs = []
@@ -78,7 +75,7 @@ class _Pipeliner(Builder):
                 self.stand_at(tensor.node)
             outputs.append(self._whole(tensor, False))
         self.nodes.sort(key=lambda node: node.scope.phase)
-        return self.finish(fusion.inputs, outputs)
+        return self.result(outputs)
 
     def _in_order(self, tensor: Tensor) -> bool:
         """Whether stacking changes nothing, since each rank has one period at most."""
@@ -95,11 +92,11 @@ class _Pipeliner(Builder):
                 saved -= tensor.shard_bytes * (tensor in self.wanted_natural)
             else:
                 is_stacked = tensor in self.stacked or tensor in self.waiting
-                saved += tensor.shard_bytes * (is_stacked - (tensor in self.natural))
+                saved += tensor.shard_bytes * (is_stacked - (tensor in self.new))
         return saved > 0
 
     def _whole(self, tensor: Tensor, stacked: bool) -> Tensor:
-        form, other = (self.stacked, self.natural) if stacked else (self.natural, self.stacked)
+        form, other = (self.stacked, self.new) if stacked else (self.new, self.stacked)
         if tensor not in form:
             form[tensor] = other[tensor]
             if not self._in_order(tensor):
@@ -155,7 +152,7 @@ class _Pipeliner(Builder):
             total = parts[0]
             for part in parts[1:]:
                 (total,) = self.emit(Elementwise(add, result.dtype), total, part, shardings=own)
-            self.natural[result] = total
+            self.new[result] = total
             for chunk in chunks:
                 del self.parts[result, chunk]
 
@@ -165,7 +162,7 @@ class _Pipeliner(Builder):
         pairs = zip(node.inputs, self.stream.followers[node], strict=False)
         inputs = [self._whole(t, False) if a is None else self._part(t, chunk) for t, a in pairs]
         sharding = result.placed if self._is_sum(result) else self._sharding(result, chunk)
-        if isinstance(node.op, Streamed):
+        if hand_mark(node):
             self.parts[result, chunk] = inputs[0]
             return
         op = self._for_chunk(node, inputs[0].placed, sharding, chunk)
@@ -173,10 +170,12 @@ class _Pipeliner(Builder):
 
     def _for_chunk(self, node: Node, source: Sharding, target: Sharding, chunk: int) -> Op:
         op = node.op
-        if isinstance(op, Reshape | Broadcast):
-            return replace(op, shape=target.shape)
         if isinstance(op, Collective):
             given = {own.name: getattr(op, own.name) for own in fields(op)}
             given |= {"source": source, "target": target}
             return Chunk(**given, whole=node, index=chunk, chunks=self.chunking.chunks)
-        return replace(op, source=source, target=target) if isinstance(op, Move) else op
+        if isinstance(op, Move):
+            return replace(op, source=source, target=target)
+        chunked = op.on_chunk(target.shape)
+        assert chunked is not None
+        return chunked

@@ -4,16 +4,18 @@ from collections.abc import Iterable, Iterator
 
 from fuser_dist.ir.factors import Dim, Dims, factors_of
 from fuser_dist.ir.fusion import Fusion
-from fuser_dist.ir.nodes import Kind, Node, Op, Tensor
+from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.lowering.local.layouts import BARRIERS
 from fuser_dist.lowering.overlap.chunks import Chunk, repeats
 from fuser_dist.lowering.spmd.moves import Collective, Narrow
-from fuser_dist.ops.contraction import Contract
-from fuser_dist.ops.pointwise import Broadcasting
-from fuser_dist.ops.reduction import Reduce
-from fuser_dist.ops.shape import Broadcast, Permute, Reshape
+from fuser_dist.ops.streamed import Streamed
 
 Axes = tuple[int | None, ...]
+
+
+def hand_mark(node: Node) -> Streamed | None:
+    """The node's op, if it only marks a Stream axis that was set by hand."""
+    return node.op if isinstance(node.op, Streamed) else None
 
 
 def _node_axes(node: Node, tensor: Tensor, axis: int) -> Axes | None:
@@ -22,8 +24,7 @@ def _node_axes(node: Node, tensor: Tensor, axis: int) -> Axes | None:
     if isinstance(op, Collective | Narrow):
         follows = not isinstance(op, Chunk) and op.source.mesh in (None, op.target.mesh)
         return (axis, axis) if follows else None
-    blind = isinstance(op, Broadcasting) and type(op).local is Op.local
-    if not blind and not isinstance(op, Contract | Reduce | Reshape | Permute | Broadcast):
+    if op.on_chunk(node.outputs[0].shape) is None:
         return None
     rule = node.rule
     every = rule.operands + rule.results
@@ -76,7 +77,7 @@ class Stream:
         """A sum over the axis adds up its chunks' results, unless it is a GEMM."""
         if node not in self.followers:
             return False
-        sums = isinstance(node.op, Reduce) and node.op.combine == "sum"
+        sums = node.op.kind is Kind.REDUCTION and node.rule.combine == "sum"
         return self.followers[node][-1] is not None or sums
 
     def nearest(self, nodes: Iterable[Node], kind: Kind) -> set[Node]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.ir.target import Rates
-from fuser_dist.lowering.local.gemm import epilogue
+from fuser_dist.ir.target import Rates, Target
 from fuser_dist.lowering.local.layouts import BARRIERS
+from fuser_dist.lowering.local.libraries import expected_offer
+from fuser_dist.lowering.local.offers import Surroundings
 from fuser_dist.lowering.overlap.chunks import Stack
 from fuser_dist.lowering.spmd.moves import Communicating
-from fuser_dist.ops.contraction import Contract
-from fuser_dist.plan.cost import arithmetic_seconds, group_of, kernel_seconds, link_seconds
+from fuser_dist.plan.cost import arithmetic_seconds, kernel_seconds, link_seconds
 
 
 @dataclass(eq=False)
@@ -38,12 +38,11 @@ def phases(fusion: Fusion, rates: Rates) -> list[tuple[list[Node], list[Task]]]:
     for node in fusion.nodes:
         results.update(t for t in node.inputs if t.node and t.node.scope.phase != node.scope.phase)
     runs = [list(run) for _, run in itertools.groupby(fusion.nodes, lambda node: node.scope.phase)]
-    return [(nodes, _tasks(nodes, users, results, rates)) for nodes in runs]
+    around = Surroundings(Target(rates=rates), users, results)
+    return [(nodes, _tasks(nodes, around)) for nodes in runs]
 
 
-def _tasks(
-    nodes: Sequence[Node], users: Mapping[Tensor, list[Node]], results: set[Tensor], rates: Rates
-) -> list[Task]:
+def _tasks(nodes: Sequence[Node], around: Surroundings) -> list[Task]:
     # The working nodes of the phase that a node reads, through the free ones.
     sources: dict[Node | None, list[Node]] = {}
     for node in nodes:
@@ -52,7 +51,7 @@ def _tasks(
             dict.fromkeys(s for n in own for s in (sources[n] if is_free(n) else [n]))
         )
     working = [node for node in nodes if not is_free(node)]
-    task_of = _grouped(working, sources, users, results)
+    task_of = _grouped(working, sources, around)
 
     for position, node in enumerate(working):
         task = task_of[node]
@@ -64,15 +63,14 @@ def _tasks(
         task.needs = list(dict.fromkeys(task.needs))
         for need in task.needs:
             need.users.append(task)
-        task.seconds = _seconds(task, users, results, rates)
+        task.seconds = _seconds(task, around)
     return tasks
 
 
 def _grouped(
     nodes: Sequence[Node],
     sources: Mapping[Node | None, list[Node]],
-    users: Mapping[Tensor, list[Node]],
-    results: set[Tensor],
+    around: Surroundings,
 ) -> dict[Node, Task]:
     """Generated nodes share a task if they are connected and follow the same barrier."""
     order = {node: i for i, node in enumerate(nodes)}
@@ -81,12 +79,10 @@ def _grouped(
     readers: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:
         if node.op.kind in BARRIERS:
-            bias, gelu = (
-                epilogue(node, users, results) if isinstance(node.op, Contract) else (None, None)
-            )
-            call = [member for member in (node, bias, gelu) if member in order]
-            task_of |= dict.fromkeys(filter(None, call), Task(node.op.kind))
-            after |= dict.fromkeys(filter(None, call), order.get(bias or node, order[node]))
+            offer = expected_offer(node, around)
+            call, at = (offer.nodes, offer.at) if offer else ((node,), node)
+            task_of |= dict.fromkeys(call, Task(node.op.kind))
+            after |= dict.fromkeys(call, order[at])
         elif node not in after:
             after[node] = max((after[source] for source in sources[node]), default=-1)
         for source in sources[node]:
@@ -94,7 +90,7 @@ def _grouped(
 
     generated = [node for node in nodes if node not in task_of]
     for node in reversed(generated):  # what is inlined runs with its first reader
-        inlined = node.op.kind is Kind.POINTWISE and results.isdisjoint(node.outputs)
+        inlined = node.op.kind is Kind.POINTWISE and around.results.isdisjoint(node.outputs)
         if inlined and readers[node] and not any(reader in task_of for reader in readers[node]):
             after[node] = min(after[reader] for reader in readers[node])
     for first in generated:
@@ -114,13 +110,11 @@ def _bytes(tensor: Tensor) -> int:
     return min(own, sum(map(_bytes, node.inputs)))
 
 
-def _seconds(
-    task: Task, users: Mapping[Tensor, list[Node]], results: set[Tensor], rates: Rates
-) -> float:
-    first = task.nodes[0]
+def _seconds(task: Task, around: Surroundings) -> float:
+    first, rates, users, results = task.nodes[0], around.target.rates, around.users, around.results
     if isinstance(op := first.op, Communicating):
         assert op.source.mesh is not None
-        ranks = group_of(op, op.source.mesh.last_rank)
+        ranks = op.group(op.source.mesh.last_rank)
         return link_seconds(op.routine, ranks, op.nbytes(first.inputs[0].dtype), rates)
 
     own = set(task.nodes)

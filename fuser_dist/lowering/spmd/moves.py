@@ -90,6 +90,15 @@ class Communicating(Move):
         shapes = self.source.largest_shape(), self.target.largest_shape()
         return max(map(math.prod, shapes)) * dtype.itemsize
 
+    def group(self, rank: int) -> tuple[int, ...]:
+        """The ranks with which `rank` takes part, if it does."""
+        source, target = self.source.mesh, self.target.mesh
+        assert source is not None and target is not None
+        if source == target:
+            return source.group(rank, self.mesh_axes) if rank in source else ()
+        both = dict.fromkeys(source.ranks.ravel().tolist() + target.ranks.ravel().tolist())
+        return tuple(both) if rank in both else ()
+
     def __str__(self) -> str:
         return f"{self.routine}<{','.join(self.mesh_axes)}>"
 

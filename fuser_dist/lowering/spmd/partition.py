@@ -7,11 +7,12 @@ from scipy.sparse import csgraph, csr_array
 
 from fuser_dist.ir.fusion import Fusion, Rewriter, live_nodes, rewrite
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.local.gemm import epilogue
+from fuser_dist.ir.target import Target
 from fuser_dist.lowering.local.layouts import BARRIERS
+from fuser_dist.lowering.local.libraries import expected_offer
+from fuser_dist.lowering.local.offers import Surroundings
 from fuser_dist.lowering.spmd.moves import Communicating
 from fuser_dist.ops.autodiff import CheckpointEnd
-from fuser_dist.ops.contraction import Contract
 
 _UNCUTTABLE = 1 << 30  # SciPy's capacities are 32-bit
 _LARGEST_PRICE = 1 << 20
@@ -101,10 +102,10 @@ def _in_memory_anyway(fusion: Fusion) -> set[Tensor]:
                 if barrier or depth[tensor]:
                     stored.add(_viewed(tensor))
     # A GEMM that adds its own bias writes the sum, and never the bare product.
-    users, results = fusion.consumers_in_phase(), set(fusion.outputs)
+    around = Surroundings(Target(), fusion.consumers_in_phase(), set(fusion.outputs))
     for node in fusion.nodes:
-        if isinstance(node.op, Contract) and (bias := epilogue(node, users, results)[0]):
-            stored.update(bias.outputs)
+        if (offer := expected_offer(node, around)) and offer.at is not node:
+            stored.update(offer.at.outputs)
             stored.discard(node.outputs[0])
     return stored
 

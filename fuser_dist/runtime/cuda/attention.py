@@ -2,12 +2,13 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import cudnn
 
 from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
-from fuser_dist.ops.attending import Attention, AttentionBackward
+from fuser_dist.ir.target import Target
+from fuser_dist.ops.attending import Attention
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.steps import Kernel
 from fuser_dist.runtime.cuda.releases import owned
@@ -23,13 +24,12 @@ _TYPES = {
 class Attentions:
     """One device's handle, and the graphs built so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
         self.handle = owned(self, cudnn.create_handle(), cudnn.destroy_handle)
         self._graphs: weakref.WeakValueDictionary[Any, _Graph] = weakref.WeakValueDictionary()
 
     def prepare(self, kernel: Kernel) -> "AttentionCall":
-        op = kernel.nodes[0].op
-        assert isinstance(op, Attention)
+        op = cast(Attention, kernel.call)
         key = op, *((place.layout[:2], place.dtype) for place in kernel.places)
         graph = self._graphs.get(key)
         if graph is None:
@@ -68,7 +68,7 @@ class _Graph:
         options: dict[str, Any] = {"attn_scale": op.scale, "use_causal_mask": op.causal}
         if op.dropout_p:
             options["dropout"] = (op.dropout_p, *rest[:2])
-        if isinstance(op, AttentionBackward):
+        if op.is_backward:
             result, log_total, cotangent = rest[-3:]
             outputs = graph.sdpa_backward(q, k, v, result, cotangent, log_total, **options)
         else:

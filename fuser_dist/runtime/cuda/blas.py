@@ -45,7 +45,7 @@ class Blas:
         self._problems: weakref.WeakValueDictionary[Any, _Problem] = weakref.WeakValueDictionary()
 
     def prepare(self, kernel: Kernel) -> "GemmCall":
-        gemm, spare = kernel.nodes[0].op, kernel.spare_multiprocessors
+        gemm, spare = kernel.call, kernel.spare_multiprocessors
         assert isinstance(gemm, Gemm)
         key = gemm, spare, *((p.layout[:2], p.start % 16, p.dtype) for p in kernel.places)
         problem = self._problems.get(key)
@@ -88,14 +88,14 @@ class _Problem:
         extents = extents[::-1] if self.swapped else extents
         free = blas.target.multiprocessors - spare
         if spare:
-            self.choice = self._beside_a_transfer(batch, extents, free)
+            choice = self._beside_a_transfer(batch, extents, free)
         elif blas.target.arch == 90 and gemm.dtype in HALVES:
-            self.choice = self._first_or_best_tile(batch, extents, free)
+            choice = self._first_or_best_tile(batch, extents, free)
         else:
-            self.choice = self._heuristics(0, 1)
-        if not len(self.choice):
+            choice = next(iter(self._heuristics(0, 1)), None)
+        if choice is None:
             raise BackendError("cuBLASLt has no kernel for these shapes and strides")
-        self.workspace_bytes = int(self.choice["workspace_size"][0])
+        self.choice, self.workspace_bytes = choice, int(choice["workspace_size"][0])
 
     def set(self, attribute: Any, value: Any) -> None:
         _set(lt.matmul_desc_set_attribute, self.desc, attribute, value)
@@ -136,35 +136,41 @@ class _Problem:
             _set(lt.matmul_preference_set_attribute, preference, attribute, value)
         return preference
 
-    def _heuristics(self, multiprocessors: int, most: int) -> np.ndarray:
-        """The best algorithms for that many multiprocessors, 0 for all, on which it then runs."""
+    def _heuristics(self, multiprocessors: int, most: int) -> list[np.ndarray]:
+        """The best algorithms for that many multiprocessors (0 for all), each an array of one.
+
+        The GEMM then runs on as many multiprocessors as the last call of this asked for.
+        """
         self.set(_Desc.SM_COUNT_TARGET, ctypes.c_int32(multiprocessors))
         found, count = np.zeros(most, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
         lt.matmul_algo_get_heuristic(
             *(self.blas.handle, self.desc, *self.layouts, self.layouts[2], self.preference),
             *(most, found.ctypes.data, ctypes.addressof(count)),
         )
-        return found[: count.value]
+        return [found[i : i + 1] for i in range(count.value)]
 
-    def _first_or_best_tile(self, batch: int, extents: Sequence[int], free: int) -> np.ndarray:
-        found = self._heuristics(0, 8)
-        choices = [found[i : i + 1] for i in range(len(found))]
+    def _first_or_best_tile(
+        self, batch: int, extents: Sequence[int], free: int
+    ) -> np.ndarray | None:
+        choices = self._heuristics(0, 8)
         prices = [_price(choice, batch, extents, free) for choice in choices]
         for choice, price in zip(choices, prices, strict=True):
             if _tile(choice) == _BEST_TILE and price * _BEST_TILE_DISCOUNT <= prices[0] < math.inf:
                 return choice
-        return found[:1]
+        return next(iter(choices), None)
 
-    def _beside_a_transfer(self, batch: int, extents: Sequence[int], free: int) -> np.ndarray:
+    def _beside_a_transfer(
+        self, batch: int, extents: Sequence[int], free: int
+    ) -> np.ndarray | None:
         """The heuristic takes clusters of four or eight blocks, but a transfer leaves no such
         groups whole, and the last of them then run alone. So pairs are priced here, by waves."""
         lists = [self._heuristics(n, 16) for n in (0, *range(free - 14, free + 1, 2)) if n >= 0]
-        choices = [found[i : i + 1] for found in lists for i in range(len(found))]
+        choices = [choice for found in lists for choice in found]
         price, number = min(
             ((_price(choice, batch, extents, free), i) for i, choice in enumerate(choices)),
             default=(math.inf, 0),
         )
-        return choices[number] if price < math.inf else lists[-1][:1]
+        return choices[number] if price < math.inf else next(iter(lists[-1]), None)
 
 
 def _setting(choice: np.ndarray, name: str, value: Any) -> int:

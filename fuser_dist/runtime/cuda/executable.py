@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 import cupy
 import numpy as np
@@ -12,30 +12,17 @@ from fuser_dist.collectives.communicator import Intent
 from fuser_dist.errors import BackendError, RankError
 from fuser_dist.ir.dtypes import INT64
 from fuser_dist.lowering.spmd.moves import Exchange
-from fuser_dist.plan.plan import Plan
-from fuser_dist.plan.steps import Kernel, Start, Step
+from fuser_dist.plan.plan import RankPlan
+from fuser_dist.plan.steps import Kernel, Start, Step, step_name
+from fuser_dist.runtime.cuda.gpu import Gpu
 from fuser_dist.runtime.cuda.graphs import CAPTURE, DIRECT, Graphs
 from fuser_dist.runtime.cuda.kernels import GeneratedCall
+from fuser_dist.runtime.cuda.libraries import Call, OwnCall
 from fuser_dist.runtime.cuda.releases import captured_streams, capturing, release_unused
 from fuser_dist.runtime.cuda.transports import Transport, copy, groups_of, spans
 
-if TYPE_CHECKING:
-    from fuser_dist.runtime.cuda.backend import CudaBackend
-
 _NUMBER_BYTES = 16  # each lies on a vector boundary, like any input
 _current_stream = cupy.cuda.get_current_stream
-
-
-class Call(Protocol):
-    workspace_bytes: int
-
-    def __call__(self, slots: Sequence[int], workspace: int, stream: int) -> None: ...
-
-
-def step_name(step: Step) -> str:
-    if isinstance(step, Kernel):
-        return f"{step.scheduler} kernel"
-    return step.transfer.routine if isinstance(step, Start) else f"wait for {step_name(step.start)}"
 
 
 @contextmanager
@@ -51,15 +38,15 @@ def _blaming(step: Step) -> Iterator[None]:
 
 class CudaExecutable:
     def __init__(
-        self, backend: "CudaBackend", plan: Plan, intent: Intent, number_inputs: Sequence[int]
+        self, gpu: Gpu, plan: RankPlan, intent: Intent, number_inputs: Sequence[int]
     ) -> None:
-        self.backend, self.plan, self.intent = backend, plan, intent
-        with backend.world.waiting("the GPU"):
+        self.gpu, self.plan, self.intent = gpu, plan, intent
+        with gpu.world.waiting("the GPU"):
             release_unused(_current_stream())
         self.calls = self._prepare(plan.kernels)
-        self.constants = backend.upload(np.frombuffer(plan.memory.constants, np.uint8))
+        self.constants = gpu.upload(np.frombuffer(plan.memory.constants, np.uint8))
         if plan.memory.constants:  # later runs may be on other streams
-            with backend.world.waiting("the GPU"):
+            with gpu.world.waiting("the GPU"):
                 _current_stream().synchronize()
         self.arena_bytes = plan.memory.arena_bytes
         # The libraries' workspace follows the arena.
@@ -74,13 +61,14 @@ class CudaExecutable:
         self.communicates = bool(plan.collectives)  # as all ranks see it
         self.checks = any(isinstance(c, GeneratedCall) and c.checks for c in self.calls.values())
         self.transport: Transport | None = None
-        self.link_seconds = backend.link_seconds
+        self.link_seconds = gpu.link_seconds
         self._only = (
             next(iter(self.calls.values()))
             if len(plan.steps) == 1 and not self.communicates
             else None
         )
         self._graphs = Graphs()
+        self._can_capture = not any(isinstance(call, OwnCall) for call in self.calls.values())
         self._events = {
             step: cupy.cuda.Event(disable_timing=True)
             for step in plan.steps
@@ -88,21 +76,20 @@ class CudaExecutable:
         }
         self._fork = cupy.cuda.Event(disable_timing=True)
         # What stands in for the other ranks' data must stay from run to run.
-        stands_in = backend.world.alone and self.communicates
-        self._own_scratch = backend.allocate(self.scratch_bytes) if stands_in else None
+        stands_in = gpu.world.alone and self.communicates
+        self._own_scratch = gpu.allocate(self.scratch_bytes) if stands_in else None
 
     def _prepare(self, kernels: Sequence[Kernel]) -> dict[Kernel, Call]:
         """The libraries get ready while the generated kernels compile."""
-        backend, calls = self.backend, dict[Kernel, Call]()
-        function = backend.functions.request(k.launch for k in kernels if k.launch)
+        gpu, calls = self.gpu, dict[Kernel, Call]()
+        function = gpu.functions.request(k.launch for k in kernels if k.launch)
         workers = 0
         for kernel in sorted(kernels, key=lambda kernel: kernel.launch is not None):
             with _blaming(kernel):
                 if kernel.launch is None:
-                    library = backend.blas if kernel.scheduler == "matmul" else backend.attentions
-                    calls[kernel] = library.prepare(kernel)
+                    calls[kernel] = gpu.libraries.prepare(kernel, gpu.array)
                 else:
-                    own = function(kernel.launch), backend.target, workers, backend.report
+                    own = function(kernel.launch), gpu.target, workers, gpu.report
                     calls[kernel] = call = GeneratedCall(kernel, *own)
                     workers = call.workers
         return calls
@@ -110,23 +97,25 @@ class CudaExecutable:
     def __call__(
         self, bases: list[int], numbers: list[Any], overwriting: Callable[[], None] | None
     ) -> list[tuple[Any, int]]:
-        backend, stream = self.backend, _current_stream()
-        if backend.bad_index[0]:
-            backend.synchronize()
-        allocate, world = backend.allocate, backend.world
+        gpu, stream = self.gpu, _current_stream()
+        if gpu.bad_index[0]:
+            gpu.synchronize()
+        allocate, world = gpu.allocate, gpu.world
         results = [allocate(nbytes) for nbytes in self.plan.memory.result_bytes]
         scratch = self._own_scratch or allocate(self.scratch_bytes)
-        with backend.launching:
+        with gpu.launching:
+            replays = self._can_capture and gpu.recording is None
             if stream.ptr and stream.is_capturing():
+                replays = False  # the caller's own graph takes the steps
                 captured_streams.add(stream.ptr)
                 if numbers:
                     raise BackendError("inside your own CUDA graph, pass numbers as 0-d arrays")
             if numbers:
                 self._place_numbers(bases, numbers, stream.ptr)
             slots = (*bases, *[base for _, base in results], scratch[1], self.constants.base)
-            backend.unchecked |= self.checks
+            gpu.unchecked |= self.checks
             if self.communicates:
-                self._run_together(slots, stream, overwriting)
+                self._run_together(slots, stream, replays, overwriting)
                 return results
             verdict = world.agree(self.intent) if world.size > 1 else None
             if overwriting:
@@ -134,8 +123,8 @@ class CudaExecutable:
                     verdict()
                     verdict = None
                 overwriting()
-            if self._only is None or backend.recording is not None:
-                self._run(slots, stream, self._graphs.choice(slots))
+            if self._only is None or gpu.recording is not None:
+                self._run(slots, stream, self._graphs.choice(slots) if replays else DIRECT)
             else:
                 try:
                     self._only(slots, scratch[1] + self.arena_bytes, stream.ptr)
@@ -150,7 +139,7 @@ class CudaExecutable:
         """They go through device memory, so that a graph serves any values."""
         packed, held = self._pack_numbers(*numbers), self._numbers.get(stream)
         if held is None:
-            held = self._numbers[stream] = [*self.backend.allocate(len(packed)), None]
+            held = self._numbers[stream] = [*self.gpu.allocate(len(packed)), None]
         if held[2] != packed:
             held[2] = packed
             copy(held[1], np.frombuffer(packed, np.uint8).ctypes.data, len(packed), stream)
@@ -158,29 +147,29 @@ class CudaExecutable:
             bases[i] = held[1] + offset * _NUMBER_BYTES
 
     def _run_together(
-        self, slots: tuple[int, ...], stream: Any, overwriting: Callable[[], None] | None
+        self,
+        slots: tuple[int, ...],
+        stream: Any,
+        replays: bool,
+        overwriting: Callable[[], None] | None,
     ) -> None:
-        backend, transport = self.backend, self.transport
-        replays = transport is not None and transport.can_capture and backend.recording is None
+        gpu, transport = self.gpu, self.transport
+        replays = replays and transport is not None and transport.can_capture
         choice = self._graphs.choice(slots) if replays else DIRECT
-        if not backend.world.agree(self.intent, choice)():
+        if not gpu.world.agree(self.intent, choice)():
             choice = DIRECT
         if transport is None:
             exchanges = any(isinstance(node.op, Exchange) for node in self.plan.program.nodes)
-            groups = groups_of(list(self._events), exchanges, backend.world.size)
-            self.transport = backend.connected(groups, self.link_seconds)
+            groups = groups_of(list(self._events), exchanges, gpu.world.size)
+            self.transport = gpu.connected(groups, self.link_seconds)
         if overwriting:
             overwriting()
         # NCCL connects two ranks when a collective first needs it.
-        with backend.world.waiting("NCCL to connect") if transport is None else nullcontext():
+        with gpu.world.waiting("NCCL to connect") if transport is None else nullcontext():
             self._run(slots, stream, choice)
 
     def _run(self, slots: tuple[int, ...], stream: Any, choice: int) -> None:
-        if (
-            choice == DIRECT
-            or self.backend.recording is not None
-            or (stream.ptr and stream.is_capturing())
-        ):
+        if choice == DIRECT:
             self._launch(slots, stream)
             self._graphs.ran_directly(slots)
             return
@@ -189,7 +178,7 @@ class CudaExecutable:
         self._graphs.replay(slots, stream)
 
     def _captured(self, slots: tuple[int, ...]) -> Any:
-        stream = self.backend.capture_stream
+        stream = self.gpu.capture_stream
         with capturing:
             stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
             try:
@@ -199,19 +188,19 @@ class CudaExecutable:
         return graph
 
     def _launch(self, slots: tuple[int, ...], stream: Any) -> None:
-        backend, workspace = self.backend, slots[-2] + self.arena_bytes
+        gpu, workspace = self.gpu, slots[-2] + self.arena_bytes
         unfinished: dict[Start, Callable[[], None] | None] = {}
         for step in self.plan.steps:
             with _blaming(step):
                 if isinstance(step, Kernel):
-                    with backend.spanning(step, stream):
+                    with gpu.spanning(step, stream):
                         self.calls[step](slots, workspace, stream.ptr)
                 elif isinstance(step, Start):
                     assert self.transport is not None
-                    side, buffers = backend.transfer_stream, (step.reads, step.writes)
+                    side, buffers = gpu.transfer_stream, (step.reads, step.writes)
                     self._fork.record(stream)
                     side.wait_event(self._fork)
-                    with backend.spanning(step, side):
+                    with gpu.spanning(step, side):
                         sources, results = (spans(places, slots) for places in buffers)
                         unfinished[step] = self.transport.start(
                             step.transfer, sources, results, side
@@ -220,5 +209,5 @@ class CudaExecutable:
                 else:
                     if finish := unfinished.pop(step.start):
                         finish()
-                        self._events[step.start].record(backend.transfer_stream)
+                        self._events[step.start].record(gpu.transfer_stream)
                     stream.wait_event(self._events[step.start])

@@ -1,5 +1,6 @@
 """Generated kernels: compiled side by side, loaded once, and launched on a run's addresses."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -65,6 +66,7 @@ class GeneratedCall:
             fitting = function.resident_workers(
                 launch.block, launch.cluster, target.multiprocessors
             )
+            fitting -= math.ceil(fitting * kernel.spare_multiprocessors / target.multiprocessors)
             self.workers = max(1, min(self.workers, fitting))
         self.checks = any(isinstance(argument, Report) for argument in launch.arguments)
         arguments, pointers = bind(kernel, workers_before, report)
