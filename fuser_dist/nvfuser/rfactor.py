@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from fuser_dist import ops
 from fuser_dist.ir import domains
@@ -11,7 +12,8 @@ from fuser_dist.ops.arguments import replaced
 from fuser_dist.ops.creation import iota
 
 
-class FirstStage(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class FirstStage:
     """It reduces the `listed` axes of `logical`, and leaves the other reduction axes for later."""
 
     compute: Callable[..., Any]  # the whole reduction

@@ -118,8 +118,9 @@ def _gathers_weight(gemm: Node) -> bool:
 
 def _chunk_by_hand(fusion: Fusion) -> Fusion:
     """Cuts each tensor with a Stream axis, and all GEMMs and collectives that the axis reaches."""
-    for op in list(filter(None, map(hand_mark, fusion.nodes))):
-        # An op stays the same object when its node is copied. An earlier pipeline may have cut it.
+    # An op stays the same object when its node is copied. A pipeline drops the marks that it cuts.
+    marks = {id(op): op for op in map(hand_mark, fusion.nodes) if op}
+    for op in marks.values():
         if mark := next((node for node in fusion.nodes if node.op is op), None):
             fusion = _chunk_at(fusion, mark, op.axis, op.chunks)
     return without_streams(fusion)

@@ -1,4 +1,9 @@
-"""The global program as tasks: library calls, collectives, and the kernels between them."""
+"""The global program as tasks: library calls, collectives, and the kernels between them.
+
+A task is what the overlap pass moves as one piece. So it follows from the data flow alone, whatever
+the order, and the providers of `libraries.py` say what a call absorbs. Each rank's segmenter makes
+the kernels afterwards, in the order that was chosen.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence

@@ -18,9 +18,7 @@ from fuser_dist.runtime.cpu import array_at
 from fuser_dist.runtime.cuda.executable import CudaExecutable
 from fuser_dist.runtime.cuda.gpu import Gpu
 from fuser_dist.runtime.cuda.stopwatch import Stopwatch
-from fuser_dist.runtime.cuda.transports import (
-    copy,
-)
+from fuser_dist.runtime.cuda.transports import copy
 from fuser_dist.runtime.foreign import detached, is_on_gpu, on_host
 
 
