@@ -13,7 +13,7 @@ from fuser_dist.ir.dtypes import FLOATS, HALVES, DType
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.library import LibraryOp, product_seconds
-from fuser_dist.ir.nodes import Kind, Node, Tensor, Type
+from fuser_dist.ir.nodes import Kind, Node, Op, Tensor, Type
 from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.local.offers import Offer, Surroundings
 from fuser_dist.ops.contraction import Contract
@@ -155,17 +155,25 @@ def _roles(op: Contract) -> list[str]:
     ]
 
 
+def _as_permute(op: Op | None) -> Permute | None:
+    return op if isinstance(op, Permute) else None
+
+
 def emit_gemm(
     op: Contract, users: Sequence[Node], gemm: LibraryOp, operands: Sequence[Tensor]
 ) -> list[Tensor]:
-    """`op` as `gemm` between views. Axes that merge do so in the order in which they lie."""
+    """`op` as `gemm` between views.
+
+    Axes merge in the order in which they lie in memory, as far as a permutation before or after
+    the product shows it. Then no copy is needed.
+    """
     extents = op.extents(operands[0].shape, operands[1].shape)
     hints = [
-        "".join(labels[i] for i in tensor.op.inverse)
+        "".join(labels[i] for i in permute.inverse)
         for tensor, labels in zip(operands, (op.a, op.b), strict=False)
-        if isinstance(tensor.op, Permute)
+        if (permute := _as_permute(tensor.op))
     ]
-    hints += ["".join(op.result[i] for i in u.op.order) for u in users if isinstance(u.op, Permute)]
+    hints += ["".join(op.result[i] for i in p.order) for u in users if (p := _as_permute(u.op))]
 
     def ordered(labels: str) -> str:
         hint = next((hint for hint in hints if set(labels) <= set(hint)), labels)

@@ -48,14 +48,18 @@ def phases(fusion: Fusion, rates: Rates) -> list[tuple[list[Node], list[Task]]]:
 
 
 def _tasks(nodes: Sequence[Node], around: Surroundings) -> list[Task]:
-    # The working nodes of the phase that a node reads, through the free ones.
-    sources: dict[Node | None, list[Node]] = {}
+    sources: dict[Node | None, list[Node]] = {}  # the working nodes that each of them reads
+    behind: dict[Node | None, list[Node]] = {}  # the working nodes that any node stands for
+    working = []
     for node in nodes:
-        own = [t.node for t in node.inputs if t.node and t.node in sources]
-        sources[node] = list(
-            dict.fromkeys(s for n in own for s in (sources[n] if is_free(n) else [n]))
+        found = list(
+            dict.fromkeys([s for t in node.inputs if t.node in behind for s in behind[t.node]])
         )
-    working = [node for node in nodes if not is_free(node)]
+        if is_free(node):
+            behind[node] = found
+        else:
+            sources[node], behind[node] = found, [node]
+            working.append(node)
     task_of = _grouped(working, sources, around)
 
     for position, node in enumerate(working):

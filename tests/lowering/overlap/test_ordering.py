@@ -6,6 +6,7 @@ import pytest
 import fuser_dist as fuser
 from fuser_dist import ArraySpec, Stored, ops
 from fuser_dist.ir.target import Rates
+from fuser_dist.lowering.overlap.ordering import order
 from fuser_dist.models.block import SIZES, abstract_inputs, block
 from fuser_dist.plan.steps import Kernel, Start, Wait
 from fuser_dist.plan.timeline import timeline
@@ -128,6 +129,13 @@ def test_the_estimate_hides_most_of_the_communication(shape):
         alone = timeline(serial.steps, serial.target.rates, links=False)[-1].end
         hidden = serial.estimated_seconds - overlapped.estimated_seconds
         assert hidden > 0.35 * min(alone, serial.estimated_seconds - alone)
+
+
+@pytest.mark.parametrize("parallel", ["tp", "sp"])
+def test_the_tasks_that_are_ordered_cost_what_the_kernels_do(parallel):
+    for plan in block_plans("gpt3", parallel):
+        expected = order(plan.program, plan.target.rates).seconds
+        assert expected == pytest.approx(plan.estimated_seconds, rel=0.05)
 
 
 def test_all_ranks_start_the_same_transfers_in_the_same_order():
