@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar, cast
@@ -60,6 +61,11 @@ class BackendError(FuserError):
 
 class CallError(FuserError, TypeError):
     """Arguments that a function does not take, such as a misspelt option."""
+
+
+def warn(message: str, line: str) -> None:
+    """Tells of something that works, but not as the user's `line` asked."""
+    warnings.warn(f"{message} (at {line})", stacklevel=2)
 
 
 def explain_misfit(error: TypeError, function: Callable[..., Any]) -> None:

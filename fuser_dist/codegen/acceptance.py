@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from fuser_dist.codegen.patterns import Pattern, coalesce, complement, everywhere, size_of
 from fuser_dist.codegen.segment import Frame, Level, Root
 from fuser_dist.ir.nodes import Kind, Tensor
+from fuser_dist.ir.recipes import Recipe
 from fuser_dist.ir.target import Target
-from fuser_dist.ops.indexing import Scatter
 
 MOST_ROOTS = 32
 MOST_NODES = 600
@@ -19,7 +19,7 @@ LONG_STRIDED_ROW = 2048
 
 
 class Refusal(Exception):
-    """Why a group is not one kernel."""
+    """Why a group is not one kernel, or why a schedule cannot be lowered."""
 
 
 def accept(roots: Sequence[Root], target: Target) -> tuple[str, Frame]:
@@ -30,6 +30,25 @@ def accept(roots: Sequence[Root], target: Target) -> tuple[str, Frame]:
         or len({tensor for root in roots for tensor in root.reads}) > MOST_READS
     ):
         raise Refusal("the kernel would be too large")
+    name, frame = _accept(roots, target)
+    for root in roots:
+        if recipe := root.node.op.hand_schedule:
+            _check_hand_schedule(root, recipe, roots, frame)
+    return name, frame
+
+
+def _check_hand_schedule(own: Root, recipe: Recipe, roots: Sequence[Root], frame: Frame) -> None:
+    """The other roots must run over the axes that the hand schedule of `own` speaks of."""
+    for root in roots:
+        shape, axes = root.node.op.iteration(root.node)
+        kept = tuple(n for i, n in enumerate(shape) if i not in axes)
+        is_its_reduction = (kept, axes) == (own.node.outputs[0].shape, recipe.reduced_axes)
+        fits = not axes or (root.node.op.kind is Kind.REDUCTION and is_its_reduction)
+        if frame.feeds_back or not fits or (root is not own and root.node.op.hand_schedule):
+            raise Refusal("a hand schedule does not cover both")
+
+
+def _accept(roots: Sequence[Root], target: Target) -> tuple[str, Frame]:
     by_kind = {kind: [r for r in roots if r.node.op.kind is kind] for kind in Kind}
     if by_kind[Kind.CONSTRAINED]:
         return "greedy", _greedy(roots, by_kind[Kind.CONSTRAINED])
@@ -60,7 +79,7 @@ def _greedy(roots: Sequence[Root], constrained: Sequence[Root]) -> Frame:
             own = frame.with_columns(root.size // frame.rows)
             if root.size % frame.rows or coalesce(root.rows) != coalesce(own):
                 raise Refusal("the constrained and reduced axes differ")
-    scatters = [root for root in constrained if isinstance(root.node.op, Scatter)]
+    scatters = [root for root in constrained if root.node.op.scatters]
     if scatters and any(
         r is not scatters[0] and r.node.op.kind is not Kind.POINTWISE for r in roots
     ):

@@ -4,15 +4,16 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from fuser_dist.codegen.job import Job
+from fuser_dist.codegen.acceptance import Refusal
 from fuser_dist.codegen.launch import Code
 from fuser_dist.codegen.loop_nest import device_axes
-from fuser_dist.codegen.schedulers import greedy, pointwise, rows, scatter, transpose
+from fuser_dist.codegen.problem import Problem
+from fuser_dist.codegen.schedulers import by_hand, greedy, pointwise, rows, scatter, transpose
 from fuser_dist.codegen.segment import Segment
+from fuser_dist.errors import warn
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.target import Target
-from fuser_dist.ops.creation import Full
-from fuser_dist.ops.indexing import Scatter
+from fuser_dist.ops.scheduled import IGNORED
 
 _SHARED_STEP = 8192  # bytes
 
@@ -20,55 +21,63 @@ _SHARED_STEP = 8192  # bytes
 @dataclass(frozen=True)
 class _Keyed:
     key: Hashable
-    job: Job = field(compare=False)
+    problem: Problem = field(compare=False)
 
 
-def _keyed(job: Job) -> _Keyed:
+def _keyed(problem: Problem) -> _Keyed:
     """The values of constants are arguments, so they are no part of the structure."""
-    segment = job.segment
+    segment = problem.segment
     number = {tensor: i for i, tensor in enumerate(segment.inputs)}
     nodes = []
     for node in segment.nodes:
-        op = (node.op.shape, node.op.dtype) if isinstance(node.op, Full) else node.op
-        nodes.append((op, node in segment.roots, *[number[tensor] for tensor in node.inputs]))
+        operands = [number[tensor] for tensor in node.inputs]
+        nodes.append((node.op.structure, node in segment.roots, *operands))
         for tensor in node.outputs:
             number[tensor] = len(number)
     ends = tuple([t.dtype for t in segment.inputs]), tuple([number[t] for t in segment.outputs])
     kind = segment.scheduler, segment.frame, device_axes(segment)
-    return _Keyed((kind, tuple(nodes), ends, tuple(job.layouts), *job[2:]), job)
+    return _Keyed((kind, tuple(nodes), ends, tuple(problem.layouts), *problem[2:]), problem)
 
 
 def scheduler_name(segment: Segment, layouts: Sequence[Layout]) -> str:
-    if segment.scheduler != "pointwise":
+    if segment.scheduler != "pointwise" or any(node.op.hand_schedule for node in segment.roots):
         return segment.scheduler
-    return "transpose" if _tiling(_keyed(Job(segment, layouts, Target()))) else "pointwise"
+    return "transpose" if _tiling(_keyed(Problem(segment, layouts, Target()))) else "pointwise"
 
 
 @lru_cache(maxsize=2048)
 def _tiling(keyed: _Keyed) -> transpose.Tiling | None:
-    return transpose.find_tiling(keyed.job)
+    return transpose.find_tiling(keyed.problem)
 
 
-def generate(job: Job) -> Code:
-    return _generate(_keyed(job))
+def generate(problem: Problem) -> Code:
+    for node in problem.segment.roots:
+        if node.op.hand_schedule:
+            try:
+                return by_hand.generate(problem, node)
+            except Refusal as refusal:
+                warn(f"{IGNORED}: {refusal}", node.line)
+    return _generate(_keyed(problem))
 
 
 @lru_cache(maxsize=2048)
 def _generate(keyed: _Keyed) -> Code:
     """Schedulers estimate their small arrays. Where that falls short, they are promised less."""
-    job, limit = keyed.job, keyed.job.target.shared_bytes
-    if job.segment.scheduler == "pointwise":
-        tiling = _tiling(keyed)
-        return transpose.schedule(job, tiling) if tiling else pointwise.schedule(job)
+    problem, limit = keyed.problem, keyed.problem.target.shared_bytes
+    if problem.segment.scheduler == "pointwise":
+        if tiling := _tiling(keyed):
+            return transpose.lower(problem, tiling, transpose.schedule(problem, tiling))
+        return pointwise.lower(problem, pointwise.schedule(problem))
     for promised in range(limit, 0, -_SHARED_STEP):
-        code = _by_rows(job._replace(target=replace(job.target, shared_bytes=promised)))
+        code = _by_rows(problem._replace(target=replace(problem.target, shared_bytes=promised)))
         if all(launch.shared_bytes <= limit for launch in code.launches):
             break
     return code
 
 
-def _by_rows(job: Job) -> Code:
-    if job.segment.scheduler != "greedy":
-        return rows.schedule(job)
-    scatters = any(isinstance(node.op, Scatter) for node in job.segment.roots)
-    return scatter.schedule(job) if scatters else greedy.schedule(job)
+def _by_rows(problem: Problem) -> Code:
+    if problem.segment.scheduler != "greedy":
+        return rows.lower(problem, rows.schedule(problem))
+    if any(node.op.scatters for node in problem.segment.roots):
+        return scatter.lower(problem, scatter.schedule(problem))
+    return greedy.lower(problem, greedy.schedule(problem))

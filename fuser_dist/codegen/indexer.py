@@ -68,10 +68,10 @@ class Indexer(Values):
     def lanes(self) -> Index:
         return Index.of(Var(LANE, self.width)) if self.width > 1 else ZERO
 
-    def variable(self, name: str, extent: int) -> Index:
-        """A loop variable that the scheduler declares."""
-        self.needs_wide_index |= extent * self.width > _LARGEST_NARROW
-        return Index.of(Var(name, extent))
+    def make_room(self, index: Index) -> None:
+        """Widens all indices to 64 bits if the terms of this one could overflow 32."""
+        reach = sum(abs(c) * atom.high for atom, c in index.terms.items()) + abs(index.constant)
+        self.needs_wide_index |= reach > _LARGEST_NARROW
 
     def parameter(self, ctype: str, argument: Argument, key: object = None) -> Value:
         """One for each `key`; without a key, a new one."""
@@ -88,10 +88,7 @@ class Indexer(Values):
         return self.parameter(stored_type(dtype), Number(value, dtype)).form
 
     def position(self, index: Index) -> Value:
-        self.needs_wide_index |= (
-            sum(abs(c) * atom.high for atom, c in index.terms.items()) + abs(index.constant)
-            > _LARGEST_NARROW
-        )
+        self.make_room(index)
         terms = [f"{{{i}}}" + f" * {c}" * (c != 1) for i, c in enumerate(index.terms.values())]
         if terms == ["{0}"] and not index.constant:
             return self._atom(*index.terms)

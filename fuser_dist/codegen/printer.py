@@ -15,7 +15,7 @@ from fuser_dist.mesh.parallel_type import ParallelType
 # The headers beyond the first three, each with the calls that show a need for it.
 _HEADERS = {
     "random": ("philox(",),
-    "reduce": ("over_lanes<", "over_y<", "_row<", "WARP"),
+    "reduce": ("over_lanes<", "over_y<", "over_team<", "_row<", "WARP"),
     "whole_axis": ("_row<",),
 }
 
@@ -90,15 +90,9 @@ class Printer:
     def _home(self, value: Value) -> _Scope:
         return next((s for s in reversed(self._scopes) if s.binds & value.loops), self._scopes[0])
 
-    def launch(
-        self,
-        scheduler: str,
-        nest: LoopNest,
-        cluster: int = 1,
-        persistent: bool = False,
-        resident: int = 0,
-    ) -> Launch:
-        """`resident` blocks must fit one multiprocessor's registers."""
+    def launch(self, scheduler: str, nest: LoopNest) -> Launch:
+        """The finished kernel. Its grid and block are the parallel axes of `nest`."""
+        cluster, resident = nest.cluster, nest.resident
         indexer, body = self.indexer, "\n  ".join(self._scopes[0].lines)
         block = nest.extent(ParallelType.TIDx), nest.extent(ParallelType.TIDy)
         extra = [name for name, calls in _HEADERS.items() if any(call in body for call in calls)]
@@ -124,9 +118,9 @@ class Printer:
             (nest.extent(ParallelType.BIDx), nest.extent(ParallelType.BIDy)),
             block,
             self.shared_bytes,
-            indexer.width,
+            nest.width,
             nest.domains.loop,
             nest.inline_position,
-            persistent,
+            nest.persistent,
             cluster,
         )

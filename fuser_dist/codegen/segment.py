@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from fuser_dist.codegen.patterns import Pattern, coalesce, size_of
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.ops.indexing import Scatter
-from fuser_dist.ops.reduction import Reduce
 
 
 class Root(NamedTuple):
@@ -25,18 +23,15 @@ class Root(NamedTuple):
 
     @property
     def size(self) -> int:
-        op = self.node.op
-        over_operand = op.kind in (Kind.REDUCTION, Kind.CONSTRAINED) and not isinstance(op, Scatter)
-        return (self.node.inputs if over_operand else self.node.outputs)[0].size
+        return math.prod(self.node.op.iteration(self.node)[0])
 
     @property
     def rows(self) -> Pattern:
         """For a reduction or a constrained op: the axes that it keeps apart."""
-        op = self.node.op
-        if isinstance(op, Reduce):
-            return coalesce((n, i not in op.axes) for i, n in enumerate(self.node.inputs[0].shape))
-        axis: int = op.axis  # type: ignore[attr-defined]
-        shape = (self.node.outputs if isinstance(op, Scatter) else self.node.inputs)[0].shape
+        shape, axes = self.node.op.iteration(self.node)
+        if self.node.op.kind is Kind.REDUCTION:
+            return coalesce((n, i not in axes) for i, n in enumerate(shape))
+        (axis,) = axes
         before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
         return ((before, True), (shape[axis], False), (after, True))
 

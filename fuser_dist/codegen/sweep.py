@@ -1,12 +1,16 @@
 """What all schedulers do with a thread's vectors: choose their width, load them, work on them."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import NamedTuple, TypeVar
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
+from fuser_dist.codegen.acceptance import Refusal
 from fuser_dist.codegen.indexer import VECTOR_BYTES, Access, Indexer, Store
+from fuser_dist.codegen.loops import Loops, text
 from fuser_dist.codegen.printer import Printer
 from fuser_dist.codegen.values import LANE, Packed, Value, reachable, value_type
+from fuser_dist.mesh.parallel_type import ParallelType
 
 T = TypeVar("T")
 
@@ -17,6 +21,15 @@ def large_accesses(indexer: Indexer, size: int) -> list[Access]:
     return [access for access in moving if access.size * 2 >= size] or moving
 
 
+def moves_as_vectors(indexer: Indexer, size: int) -> bool:
+    return not any(access.lane_by_lane for access in large_accesses(indexer, size))
+
+
+def require_vectors(indexer: Indexer, size: int) -> None:
+    if not moves_as_vectors(indexer, size):
+        raise Refusal(f"vectors of {indexer.width} are not contiguous and aligned in every tensor")
+
+
 def widest(
     attempt: Callable[[int], tuple[Indexer, T]], size: int, fits: Callable[[int], bool]
 ) -> tuple[Indexer, T]:
@@ -25,18 +38,16 @@ def widest(
     sizes = [access.dtype.itemsize for access in large_accesses(scalar[0], size)] or [VECTOR_BYTES]
     width = min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
     while width > 1:
-        if fits(width):
-            result = attempt(width)
-            if not any(access.lane_by_lane for access in large_accesses(result[0], size)):
-                return result
+        if fits(width) and moves_as_vectors((result := attempt(width))[0], size):
+            return result
         width //= 2
     return scalar
 
 
-class Task(NamedTuple):
-    """A statement for each lane, with `{0}` for the value and `{1}` for the address."""
+class Statement(NamedTuple):
+    """Runs for each lane. Its `form` has `{0}` for the value and `{1}` for the address."""
 
-    statement: str
+    form: str
     value: Value
     address: Value | None = None
 
@@ -45,11 +56,11 @@ class Work(NamedTuple):
     """What one sweep does with each vector."""
 
     stores: Sequence[Store] = ()
-    tasks: Sequence[Task] = ()
+    statements: Sequence[Statement] = ()
 
     @property
     def values(self) -> list[Value]:
-        return [item.value for items in (self.stores, self.tasks) for item in items]
+        return [item.value for items in (self.stores, self.statements) for item in items]
 
 
 def vector_loads(values: Iterable[Value], loops: set[str]) -> list[Value]:
@@ -66,21 +77,33 @@ def is_early_load(value: Value, loops: set[str]) -> bool:
 
 
 def load_ahead(
-    out: Printer,
-    loads: Sequence[Value],
-    count: int,
-    items: Callable[[], AbstractContextManager[None]],
+    out: Printer, loops: Loops, loads: Sequence[Value], *roles: str, **guards: Any
 ) -> None:
-    """Loads a thread's `count` items `i` into registers, so that they are in flight together."""
-    arrays = [out.fresh("held") for _ in loads]
-    out.line(*(f"{load.packed} {name}[{count}];" for load, name in zip(loads, arrays, strict=True)))
-    for load in loads:
+    """Loads into registers what the loops right of the inline position need, all at once."""
+    leaves = loops.nest.sequential(*roles, inlined=False)
+    assert all(leaf.parallel_type is ParallelType.Group for leaf in leaves)
+    count, item = math.prod(leaf.extent for leaf in leaves), text(loops.number(leaves))
+    arrays = {load: out.fresh("held") for load in loads}
+    for load, name in arrays.items():
+        out.line(f"{load.packed} {name}[{count}];")
         out.stand_ins.pop(load, None)
-    with items():
-        for load, name in zip(loads, arrays, strict=True):
-            out.line(f"{name}[i] = {out.name(load)};")
-    for load, name in zip(loads, arrays, strict=True):
-        out.stand_ins[load] = out.indexer.named(f"{name}[i]", load.loops)
+    with loops.items(out, *roles, **guards):
+        for load, name in arrays.items():
+            out.line(f"{name}[{item}] = {out.name(load)};")
+    for load, name in arrays.items():
+        out.stand_ins[load] = out.indexer.named(f"{name}[{item}]", load.loops)
+
+
+@contextmanager
+def sweep(
+    out: Printer, loops: Loops, loads: Sequence[Value], *roles: str, **guards: Any
+) -> Iterator[None]:
+    """All loops over these roles, with `loads` done at the inline position."""
+    with loops.repeat(out, loops.nest.sequential(*roles, inlined=True)):
+        if loads and loops.nest.sequential(*roles, inlined=False):
+            load_ahead(out, loops, loads, *roles, **guards)
+        with loops.items(out, *roles, **guards):
+            yield
 
 
 def do_lanes(
@@ -105,8 +128,8 @@ def do_lanes(
         out.line(*[f"{name}[{LANE}] = {out.name(value)};" for (value, _), name in arrays.items()])
         if only is not None:
             out.line(f"if (!{out.name(only)}) continue;")
-        for statement, value, at in work.tasks:
-            out.line(statement.format(out.name(value), at and out.name(at)))
+        for form, value, at in work.statements:
+            out.line(form.format(out.name(value), at and out.name(at)))
         for address, value, packed in (store for store in work.stores if store not in whole):
             name, to = out.fresh("one"), out.name(address) + f" + {LANE}" * (packed.width > 1)
             out.line(f"const {value_type(packed.dtype)} {name} = {out.name(value)};")

@@ -1,10 +1,12 @@
 """`IterDomain`s, the splits and merges between them, and a tensor's three domains."""
 
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fuser_dist.errors import ShardingError
+from fuser_dist.ir.layout import Layout
 from fuser_dist.mesh.parallel_type import ParallelType
 
 
@@ -44,6 +46,16 @@ class IterDomain:
         if isinstance(self.origin, Split):
             return self.origin.source.roots()
         return list(dict.fromkeys(self.origin.outer.roots() + self.origin.inner.roots()))
+
+    def sources(self) -> list["IterDomain"]:
+        """The axes that this one was split from or merged of."""
+        if isinstance(self.origin, Merge):
+            return [self.origin.outer, self.origin.inner]
+        return [self.origin.source] if self.origin else []
+
+    def lineage(self) -> set["IterDomain"]:
+        """This axis, and all that it derives from."""
+        return {self}.union(*(source.lineage() for source in self.sources()))
 
     def pieces(self) -> list["IterDomain"]:
         """What splits have made of this axis, outermost first."""
@@ -92,6 +104,24 @@ class Domains:
         """The pieces of the logical axes, slowest in memory first."""
         axes = self.logical if self.chosen_allocation is None else self.chosen_allocation
         return [piece for axis in axes for piece in axis.pieces()]
+
+    @property
+    def memory_order(self) -> list[IterDomain]:
+        """The logical axes that take memory, slowest first. An array has one stride for each, so
+        an axis lies where its innermost piece does, device pieces aside."""
+        allocation = self.allocation
+
+        def place(axis: IterDomain) -> int:
+            return allocation.index(max(axis.pieces()[::-1], key=lambda p: not p.is_device))
+
+        return sorted((axis for axis in self.logical if not axis.is_reduction), key=place)
+
+    def layout(self, shape: tuple[int, ...]) -> Layout:
+        """The strides of a rank's part, of that `shape`. Each axis is padded to hold its pieces."""
+        axes = [axis for axis in self.logical if not axis.is_reduction]
+        padded = [math.prod(p.extent for p in axis.pieces() if not p.is_device) for axis in axes]
+        order = [axes.index(axis) for axis in self.memory_order]
+        return Layout(shape, Layout.dense(tuple(padded), order).strides)
 
     def position(self, axis: int) -> int:
         count = len(self.loop)

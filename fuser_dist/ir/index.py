@@ -25,13 +25,19 @@ class Atom:
 
 
 class Var(Atom):
-    """A loop variable, or a name for `meaning` that is only used where it is below `extent`."""
+    """A variable that is only used where it is below `extent`.
+
+    It changes with `loops`. By default it is a loop's own variable, or a name for `meaning`.
+    """
 
     __slots__ = ("meaning",)
 
-    def __init__(self, name: str, extent: int, meaning: Any = None) -> None:
+    def __init__(
+        self, name: str, extent: int, meaning: Any = None, loops: Iterable[str] | None = None
+    ) -> None:
         self.key, self.high, self.meaning = name, extent - 1, meaning
-        self.loops = frozenset([name]) if meaning is None else meaning.loops
+        usual = [name] if meaning is None else meaning.loops
+        self.loops = frozenset(usual if loops is None else loops)
 
 
 class Digit(Atom):

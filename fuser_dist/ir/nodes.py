@@ -6,7 +6,7 @@ attributes are `Final`: mypy rejects an assignment, and planning pays nothing fo
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
@@ -19,6 +19,7 @@ from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.factors import Rule, Shape
 from fuser_dist.ir.index import Index
 from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.recipes import Recipe
 from fuser_dist.mesh.sharding import Sharding
 
 Type = tuple[Shape, DType]
@@ -185,6 +186,8 @@ class Op:
     # Whether backward must see the very bits that its first operand had in forward. A value that
     # is computed again in another kernel may round differently.
     needs_same_bits: ClassVar[bool] = False
+    # Whether a constrained op runs over its result, and reads its operands anywhere.
+    scatters: ClassVar[bool] = False
     ends_kernel: ClassVar[bool] = False  # its result is stored, and only later kernels read it
 
     @property
@@ -200,6 +203,16 @@ class Op:
     def cost(self) -> int:
         """Roughly the instructions that one element takes."""
         return 0 if self.kind is Kind.VIEW else 1
+
+    @property
+    def structure(self) -> Hashable:
+        """What of it shapes a kernel's source. The rest reaches the kernel as arguments."""
+        return self
+
+    @property
+    def hand_schedule(self) -> Recipe | None:
+        """The loop domain that the user gave its kernel."""
+        return None
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         """The shape and dtype of each result."""
@@ -224,6 +237,14 @@ class Op:
     def element(self, reader: Reader, node: Node, index: Sequence[Index]) -> Any:
         """The CUDA value of one result element of a view or a pointwise op."""
         raise NotImplementedError
+
+    def iteration(self, node: Node) -> tuple[Shape, tuple[int, ...]]:
+        """The shape that a kernel runs over for it, and the axes of that which it needs at once."""
+        return node.outputs[0].shape, ()
+
+    def layout(self, shape: Shape) -> Layout | None:
+        """How its result, of that shape, must lie in memory. None leaves it to the compiler."""
+        return None
 
     def composite(self, *inputs: Tensor) -> Sequence[Tensor] | None:
         """The op in terms of others, for where no library has a kernel for it."""

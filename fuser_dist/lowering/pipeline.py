@@ -20,7 +20,7 @@ from fuser_dist.lowering.local.emit import (
     make_steps,
     schedule_kernels,
 )
-from fuser_dist.lowering.local.finalize import Schedule, allocation_layout, finalize
+from fuser_dist.lowering.local.finalize import Schedule, finalize
 from fuser_dist.lowering.local.layouts import Arrangement
 from fuser_dist.lowering.local.libraries import choose_libraries
 from fuser_dist.lowering.local.localize import localize
@@ -136,7 +136,7 @@ def plan_rank(
         shape = local.outputs[i].shape
         if i in donations or 0 in shape:
             return layouts[donations[i]] if i in donations else Layout.dense(shape)
-        return allocation_layout(domains[i], shape) if i < len(program.schedules) else None
+        return domains[i].layout(shape) if i < len(program.schedules) else None
 
     arrangement = Arrangement(local, layouts, [result_layout(i) for i in range(len(outputs))])
     dump("layouts", arrangement.fusion)

@@ -1,7 +1,7 @@
 """Ops that make a tensor from nothing, or from positions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,6 +41,10 @@ class Full(Op):
     @property
     def cost(self) -> int:
         return 0
+
+    @property
+    def structure(self) -> Hashable:
+        return self.shape, self.dtype
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         return [(self.shape, self.dtype)]

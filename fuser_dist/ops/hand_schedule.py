@@ -1,43 +1,44 @@
 """Reads the sharding that a loop domain scheduled by hand stands for."""
 
+from collections.abc import Sequence
+
 from fuser_dist.errors import ShardingError
 from fuser_dist.ir.domains import Domains, IterDomain, Split
-from fuser_dist.ir.fusion import Builder, Fusion
-from fuser_dist.ir.nodes import Tensor
+from fuser_dist.ir.fusion import Fusion, Rewriter
+from fuser_dist.ir.nodes import Op, Tensor
 from fuser_dist.mesh.cuts import Cut, plain_cut, with_runs
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.placement import Reshard
+from fuser_dist.ops.scheduled import scheduled_kernel
 from fuser_dist.ops.streamed import streamed
 from fuser_dist.ops.trace import Trace
 
 
 def with_hand_schedules(trace: Trace, fusion: Fusion) -> Fusion:
-    """`fusion` with a reshard after each tensor that was given a mesh or a device axis."""
-    targets = {t: own for t in trace.domains if (own := scheduled(trace, t))}
-    streams = {t: op for t, domains in trace.domains.items() if (op := streamed(domains))}
-    if not targets and not streams:
+    """`fusion` with ops after each scheduled tensor: for its kernel, its ranks and its chunks."""
+    marks: dict[Tensor, list[Op]] = {}
+    for tensor, domains in trace.domains.items():
+        sharding, is_result = scheduled(trace, tensor), tensor in fusion.outputs
+        kernel = scheduled_kernel(tensor, domains, is_result, trace.lines[tensor])
+        own = (kernel, sharding and Reshard(sharding), streamed(domains))
+        marks[tensor] = [op for op in own if op]
+    if not any(marks.values()):
         return fusion
 
-    new: dict[Tensor, Tensor] = {}
-    with Builder() as builder:
+    with Rewriter(fusion) as rewriter:
 
-        def define(tensor: Tensor, value: Tensor) -> None:
-            if tensor in targets:
-                builder.line = trace.lines[tensor]
-                (value,) = builder.emit(Reshard(targets[tensor]), value)
-            if tensor in streams:
-                (value,) = builder.emit(streams[tensor], value)
-            new[tensor] = value
+        def mark(tensors: Sequence[Tensor]) -> None:
+            for tensor in tensors:
+                for op in marks.get(tensor, ()):
+                    rewriter.line = trace.lines[tensor]
+                    rewriter.define([tensor], rewriter.emit(op, rewriter.new[tensor]))
 
-        for tensor in fusion.inputs:
-            define(tensor, tensor)
+        mark(fusion.inputs)
         for node in fusion.nodes:
-            builder.stand_at(node)
-            outputs = builder.copy(node, [new[tensor] for tensor in node.inputs])
-            for tensor, value in zip(node.outputs, outputs, strict=True):
-                define(tensor, value)
-    return builder.finish(fusion.inputs, [new[tensor] for tensor in fusion.outputs])
+            rewriter.visit(node)
+            mark(node.outputs)
+    return rewriter.result()
 
 
 def scheduled(trace: Trace, tensor: Tensor) -> Sharding | None:

@@ -123,6 +123,7 @@ class Scatter(Op):
     """
 
     kind = Kind.CONSTRAINED
+    scatters = True
     axis: int
     shape: Shape
     combine: str
@@ -143,6 +144,9 @@ class Scatter(Op):
             combine=self.combine,
             priority=(1, 0),
         )
+
+    def iteration(self, node: Node) -> tuple[Shape, tuple[int, ...]]:
+        return self.shape, (self.axis,)
 
     def numpy(self, *arrays: np.ndarray) -> Any:
         index, values = np.broadcast_arrays(*arrays)

@@ -64,6 +64,9 @@ class Reduce(Op):
     def linear_in(self, node: Node) -> tuple[int, ...]:
         return (0,) if self.combine == "sum" else ()
 
+    def iteration(self, node: Node) -> tuple[Shape, tuple[int, ...]]:
+        return node.inputs[0].shape, self.axes
+
     def numpy(self, *arrays: np.ndarray) -> Any:
         (x,) = arrays
         # NumPy adds along an outer axis one by one, which float32 does not survive for long.

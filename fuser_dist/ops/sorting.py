@@ -46,6 +46,9 @@ class Sort(Op):
         extents.update(enumerate(shapes[0]))
         return Rule((operand,), (result, result), extents, frozenset(("sorted", self.axis)))
 
+    def iteration(self, node: Node) -> tuple[Shape, tuple[int, ...]]:
+        return node.inputs[0].shape, (self.axis,)
+
     def numpy(self, *arrays: np.ndarray) -> Any:
         (x,) = arrays
         if self.descending:
@@ -132,6 +135,9 @@ class Scan(Op):
 
     def linear_in(self, node: Node) -> tuple[int, ...]:
         return (0,) if self.combine == "sum" else ()
+
+    def iteration(self, node: Node) -> tuple[Shape, tuple[int, ...]]:
+        return node.inputs[0].shape, (self.axis,)
 
     def numpy(self, *arrays: np.ndarray) -> Any:
         x = np.flip(arrays[0], self.axis) if self.reverse else arrays[0]

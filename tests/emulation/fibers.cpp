@@ -70,6 +70,9 @@ void live() {
   }
 }
 
+// A block's last warp may lack threads. It then never gets past a shuffle.
+Warp& own_warp() { return warps[current / threads * ((threads + 31) / 32) + current % threads / 32]; }
+
 long long next_number() {
   long long number;
   if (fread(&number, sizeof number, 1, stdin) != 1) abort();
@@ -87,15 +90,15 @@ char* shared_memory_of(int block) {
   return shared.at(block);
 }
 void __syncthreads() { pass(blocks[current / threads]); }
-void __syncwarp() { pass(warps[current / 32].barrier); }
+void __syncwarp() { pass(own_warp().barrier); }
 void sync_cluster() { pass(cluster); }
 void announce_to_cluster() { ++announced.arrived, release(announced); }
 void meet_cluster() { await(announced, 1), fibers[current].met = true; }
 
 const unsigned long long* share_in_warp(unsigned long long word) {
-  Warp& warp = warps[current / 32];
+  Warp& warp = own_warp();
   unsigned long long* shared_words = warp.words[warp.barrier.round % 2];
-  shared_words[current % 32] = word;
+  shared_words[current % threads % 32] = word;
   pass(warp.barrier);
   return shared_words;
 }
@@ -114,7 +117,7 @@ void finish_copies(int left) {
 static void run_cluster(unsigned first, int size, size_t shared_bytes, char* stacks) {
   cluster = announced = {size * threads};
   blocks.assign(size, {threads});
-  warps.assign(size * threads / 32, {{32}});
+  warps.assign(size * ((threads + 31) / 32), {{32}});
   for (char* memory : shared) memset(memory, 0xff, shared_bytes);
   for (Fiber& fiber : fibers) fiber.done = fiber.met = false;
   const int count = fibers.size();
@@ -147,7 +150,7 @@ int main() {
   blockDim = {unsigned(next_number()), unsigned(next_number())};
   const long long size = next_number(), shared_bytes = next_number();
   threads = blockDim.x * blockDim.y;
-  if (threads % 32 || threads > 1024 || gridDim.y > 65535) fail("a launch that no GPU takes");
+  if (threads > 1024 || gridDim.y > 65535) fail("a launch that no GPU takes");
 
   struct Region { char* start; size_t bytes; };
   std::vector<Region> regions(next_number());

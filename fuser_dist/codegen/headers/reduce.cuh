@@ -29,6 +29,18 @@ template <typename Op, int COUNT, typename T> DEVICE T collect(const T* slots, T
   }
 }
 
+// Combines the N values of the MEMBERS threads of a team, however they lie in their block. It is
+// slower than the routines for whole warps. `slots` holds N values for each member of this team.
+template <typename Op, int MEMBERS, int N, typename T> DEVICE void over_team(T* values, T* slots, int member) {
+  __syncthreads();
+  for (int i = 0; i < N; ++i) slots[i * MEMBERS + member] = values[i];
+  __syncthreads();
+  for (int i = 0; i < N; ++i) {
+    values[i] = slots[i * MEMBERS];
+    for (int other = 1; other < MEMBERS; ++other) values[i] = Op::of(values[i], slots[i * MEMBERS + other]);
+  }
+}
+
 // Combines the N values of the threads that share threadIdx.x, in a block of X by Y threads.
 // X is a power of two below 32, or a multiple of 32. `slots` holds N values for each warp or line.
 template <typename Op, int X, int Y, int N, typename T> DEVICE void over_y(T* values, T* slots) {

@@ -1,27 +1,29 @@
 """Greedy: sorts and scans, fused with the ops around them. A warp or a block owns each row.
 
-The operand of such an op is gathered in shared memory, or in scratch memory if it is too long.
+Such an op needs its whole axis, so that axis is uninlinable. Its operand is computed left of it,
+into an array over all that is right of there: in shared memory, or in scratch if it is too long.
 """
 
+import math
 from collections import defaultdict
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
+from fuser_dist.codegen.acceptance import Refusal
 from fuser_dist.codegen.indexer import Store
-from fuser_dist.codegen.job import Job, element_at
 from fuser_dist.codegen.launch import Code
-from fuser_dist.codegen.loop_nest import LoopNest
+from fuser_dist.codegen.loop_nest import BLOCKS, THREADS, LoopNest
+from fuser_dist.codegen.loops import Loops, text
 from fuser_dist.codegen.printer import Printer
+from fuser_dist.codegen.problem import Problem, element_at
 from fuser_dist.codegen.schedulers.totals import Total, combine_along_x
-from fuser_dist.codegen.segment import Level
-from fuser_dist.codegen.sweep import Task, Work, ceil_div, do_lanes, power_of_two
+from fuser_dist.codegen.sweep import Statement, Work, ceil_div, do_lanes, power_of_two
 from fuser_dist.codegen.values import Value, identity_literal, value_type
 from fuser_dist.errors import BackendError
 from fuser_dist.ir.dtypes import INT32, DType, compute_dtype
 from fuser_dist.ir.index import ZERO, Index, unflatten
 from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.ir.recipes import Recipe
 from fuser_dist.mesh.parallel_type import ParallelType as P
-from fuser_dist.ops.reduction import Reduce
 from fuser_dist.ops.sorting import Scan, Sort
 
 ITEMS = 8  # of one thread, until a block is full
@@ -30,76 +32,95 @@ LONGEST_SORT = 2**31 - 2**24  # its positions have 32 bits
 MOST_SELECTED = 64  # a top-k up to here takes its values one by one, and does not sort
 
 
-def schedule(job: Job) -> Code:
-    return _Kernel(job).code()
+def schedule(problem: Problem) -> LoopNest:
+    """Rows become [BIDx, TIDy], and the longest of them [Serial, Group, TIDx]."""
+    segment = problem.segment
+    swept = [t for node in segment.roots if node.op.kind is not Kind.POINTWISE for t in node.inputs]
+    tensors = swept + [t for node in segment.roots for t in node.outputs]
+    longest = max(tensor.size for tensor in tensors) // segment.frame.rows
+    threads = min(max(power_of_two(ceil_div(longest, ITEMS)), 32), MOST_THREADS)
+    nest = LoopNest.over(segment, row=segment.frame.rows, column=longest)
+    rows, columns = nest.axes
+    nest.open.add(rows)
+    nest.uninlinable.add(columns)
+    nest.tile(rows, P.BIDx, *[(4, P.TIDy)] * (threads == 32))
+    if longest <= ITEMS * threads:
+        nest.tile(columns, P.Group, (threads, P.TIDx))
+    else:
+        nest.tile(columns, P.Serial, (4, P.Group), (threads, P.TIDx))
+    return nest
 
 
-def _column_of(length: int) -> str:
-    """Rows of each length have their own variable, so that they share no load."""
-    return f"column{length}"
+def lower(problem: Problem, nest: LoopNest) -> Code:
+    if set(nest.leaves(role="column")) & set(nest.domains.loop[: nest.inline_position]):
+        raise Refusal("a sort or a scan needs its operand along the whole axis")
+    return _Kernel(problem, nest).code()
 
 
 class _Kernel:
-    def __init__(self, job: Job) -> None:
-        self.job, self.frame, self.indexer = job, job.segment.frame, job.indexer(1)
-        self.out = Printer(self.indexer)
-        tensors = [t for node in job.segment.roots for t in (*node.outputs, *self._swept(node))]
-        self.longest = max(tensor.size for tensor in tensors) // self.frame.rows
-        self.threads = min(max(power_of_two(ceil_div(self.longest, ITEMS)), 32), MOST_THREADS)
-        self.across = 4 if self.threads == 32 else 1
-        self.blocks = ceil_div(self.frame.rows, self.across)
-        self.row = self.indexer.variable("row", self.frame.rows)
+    def __init__(self, problem: Problem, nest: LoopNest) -> None:
+        self.problem, self.nest, self.frame = problem, nest, problem.segment.frame
+        self.indexer = problem.indexer(1)
+        self.out, self.loops = Printer(self.indexer), Loops(nest, self.indexer)
+        self.row, self.threads = self.loops.flat_index("row"), nest.extent(P.TIDx)
+        # The rows that a thread works on right of the inline position are all held at once.
+        self.held = nest.sequential("row", inlined=False)
+        self.item = self.loops.number(self.held)
         self.scratch: list[tuple[int, DType]] = []
+        self.columns: dict[int, Loops] = {}  # for the rows of each length
         # By stage: the sweeps over rows of each length, the totals, and the routines after them.
-        self.sweeps: dict[int, dict[int, tuple[list[Store], list[Task]]]] = defaultdict(
-            partial(defaultdict, lambda: ([], []))
-        )
+        self.sweeps: dict[int, dict[int, tuple[list[Store], list[Statement]]]] = defaultdict(dict)
         self.totals: dict[int, list[Total]] = defaultdict(list)
         self.routines: dict[int, list[str]] = defaultdict(list)
 
-    @staticmethod
-    def _swept(node: Node) -> tuple[Tensor, ...]:
-        return () if node.op.kind is Kind.POINTWISE else node.inputs
-
     def _column(self, tensor: Tensor) -> Index:
-        length = tensor.size // self.frame.rows
-        return self.indexer.variable(_column_of(length), length) if length > 1 else ZERO
+        """Rows of each length are scheduled alike. Each has its own role, so they share no load."""
+        length, nest = tensor.size // self.frame.rows, self.nest
+        if length not in self.columns:
+            own = Recipe.of(nest.domains).replay([1] * (nest.start + 1) + [length])
+            roles = ["unused"] * (nest.start + 1) + [f"column{length}"]
+            self.columns[length] = Loops(LoopNest(own, roles), self.indexer, "column_")
+        return self.columns[length].flat_index(f"column{length}") if length > 1 else ZERO
 
     def _index(self, tensor: Tensor) -> tuple[Index, ...]:
+        column = self._column(tensor)
         if tensor.size == self.frame.rows:
             return unflatten(self.row, tensor.shape)
         space = self.frame.with_columns(tensor.size // self.frame.rows)
-        return element_at(space, self.row, self._column(tensor), tensor.shape)
+        return element_at(space, self.row, column, tensor.shape)
 
-    def _sweep(self, tensor: Tensor, value: Value) -> tuple[list[Store], list[Task]]:
-        return self.sweeps[value.stage][tensor.size // self.frame.rows]
+    def _sweep(self, tensor: Tensor, value: Value) -> tuple[list[Store], list[Statement]]:
+        return self.sweeps[value.stage].setdefault(tensor.size // self.frame.rows, ([], []))
 
     def _define(self, tensor: Tensor, value: Value | None = None) -> None:
         for store in self.indexer.define(tensor, self._index(tensor), value):
             self._sweep(tensor, store.value)[0].append(store)
 
     def _array(self, dtype: DType, length: int) -> str:
-        """An array of this team's own."""
-        out, indexer, ctype = self.out, self.indexer, value_type(dtype)
-        nbytes, name = self.across * length * dtype.itemsize, out.fresh("line")
-        if out.shared_bytes + nbytes + 8192 <= self.job.target.shared_bytes:
-            start = f"{out.shared(ctype, nbytes)} + threadIdx.y * {length}"
-        else:
-            teams, place = self.blocks * self.across, self.job.first_scratch + len(self.scratch)
-            self.scratch.append((teams * length, dtype))
-            start = out.name(
-                indexer.address(place, dtype, indexer.variable("team", teams) * length, True)
+        """A pointer to `length` values of the current row's own."""
+        out, nest, teams = self.out, self.nest, self.nest.leaves(*THREADS, role="row")
+        ctype, items = value_type(dtype), math.prod(axis.extent for axis in self.held)
+        nbytes = nest.extent(P.TIDy) * items * length * dtype.itemsize
+        if out.shared_bytes + nbytes + 8192 <= self.problem.target.shared_bytes:
+            start = (
+                f"{out.shared(ctype, nbytes)} + {text(self.loops.number(teams) * items * length)}"
             )
+        else:
+            teams = nest.leaves(*BLOCKS, *THREADS, role="row")
+            place = self.problem.first_scratch + len(self.scratch)
+            self.scratch.append((math.prod(axis.extent for axis in teams) * items * length, dtype))
+            at = self.loops.number(teams) * (items * length)
+            start = out.name(self.indexer.address(place, dtype, at, True))
+        name = out.fresh("line")
         out.line(f"{ctype}* const {name} = {start};")
-        return name
+        return f"({name} + {text(self.item * length)})" if self.held else name
 
     def _whole_axis(self, node: Node, operand: Value) -> None:
-        op: Any = node.op
-        indexer, source, x = self.indexer, node.inputs[0], self.threads
+        op, indexer, source, x = node.op, self.indexer, node.inputs[0], self.threads
         length, dtype = source.size // self.frame.rows, compute_dtype(source.dtype)
         values, ctype = self._array(dtype, length), value_type(dtype)
         operand = indexer.rounded(operand, source.dtype) if op.exact else operand
-        gather = Task(f"{values}[{_column_of(length)}] = {{0}};", operand)
+        gather = Statement(f"{values}[{text(self._column(source))}] = {{0}};", operand)
         self._sweep(source, operand)[1].append(gather)
 
         def element(array: str, ctype: str, at: Value) -> Value:
@@ -134,39 +155,48 @@ class _Kernel:
         self._define(node.outputs[0], element(values, ctype, index if selects else column))
         self._define(node.outputs[1], index)
 
+    def _each_row(self) -> AbstractContextManager[None]:
+        return self.loops.items(self.out, "row") if self.held else nullcontext()
+
+    def _reduction(self, node: Node, operand: Value) -> None:
+        total = Total(self.out.fresh("total"), node, operand)
+        self.totals[operand.stage].append(total)
+        self._sweep(node.inputs[0], operand)[1].append(total.add(f"[{text(self.item)}]"))
+        result = self.indexer.named(f"{total.name}[{text(self.item)}]", ["row"], operand.stage + 1)
+        self._define(node.outputs[0], result)
+
     def code(self) -> Code:
-        out, indexer, frame = self.out, self.indexer, self.frame
-        rows = indexer.number(frame.rows)
-        out.line(
-            f"const index_t team = index_t(blockIdx.x) * {self.across} + threadIdx.y, turn = 0;",
-            f"if (team >= {rows}) return;",
-            "const index_t row = team;",
-        )
-        for node, level in zip(self.job.segment.roots, frame.levels, strict=True):
-            assert level is not Level.COLUMN
+        out, nest, loops = self.out, self.nest, self.loops
+        for node in self.problem.segment.roots:
             if node.op.kind is Kind.POINTWISE:
                 self._define(node.outputs[0])
                 continue
-            operand = indexer.read(node.inputs[0], self._index(node.inputs[0]))
-            if isinstance(node.op, Reduce):
-                total = Total(out.fresh("total"), node, operand)
-                self.totals[operand.stage].append(total)
-                self._sweep(node.inputs[0], operand)[1].append(total.task())
-                self._define(node.outputs[0], indexer.named(total.name, ["row"], operand.stage + 1))
-            else:
-                self._whole_axis(node, operand)
-        for stage in sorted(self.sweeps):
-            out.line(*(f"{t.ctype} {t.name} = {t.identity};" for t in self.totals[stage]))
-            for length, (stores, tasks) in self.sweeps[stage].items():
-                column = _column_of(length)
-                walk = f"{column} = threadIdx.x; {column} < {length}; {column} += {self.threads}"
-                with out.scope(f"#pragma unroll 4\nfor (index_t {walk})", [column]):
-                    do_lanes(out, Work(stores, tasks))
-            out.line(*combine_along_x(out, self.totals[stage], self.threads, self.across))
-            out.line(*self.routines[stage])
-
-        nest = LoopNest(self.job.segment, [frame.rows, self.longest])
-        nest.uninlinable.append(nest.axes[1])
-        nest.tile(0, P.BIDx, *[(self.across, P.TIDy)] * (self.across > 1))
-        nest.tile(1, P.Group, (self.threads, P.TIDx))
+            operand = self.indexer.read(node.inputs[0], self._index(node.inputs[0]))
+            (self._reduction if node.op.kind is Kind.REDUCTION else self._whole_axis)(node, operand)
+        steps = nest.sequential("row", inlined=True)
+        out.line("const int turn = 0;")
+        with ExitStack() as scopes:
+            scopes.enter_context(loops.repeat(out, steps))
+            scopes.enter_context(nullcontext() if self.held else loops.within(out, "row"))
+            for stage in sorted(self.sweeps):
+                self._stage(stage, is_repeated=bool(steps or self.held))
         return Code((out.launch("greedy", nest),), tuple(self.scratch))
+
+    def _stage(self, stage: int, is_repeated: bool) -> None:
+        """Rows that follow each other use the same shared memory, so a barrier parts them."""
+        out, totals = self.out, self.totals[stage]
+        barrier = ["__syncwarp();" if self.threads == 32 else "__syncthreads();"] * is_repeated
+        for total in totals:
+            out.line(*total.start(math.prod(axis.extent for axis in self.held)))
+        for length, (stores, statements) in self.sweeps[stage].items():
+            loops, role = self.columns[length], f"column{length}"
+            with (
+                self._each_row(),
+                loops.repeat(out, loops.nest.sequential(role)),
+                loops.within(out, role),
+            ):
+                do_lanes(out, Work(stores, statements))
+        own = [total._replace(name=f"{total.name}[{text(self.item)}]") for total in totals]
+        with self._each_row():
+            out.line(*combine_along_x(out, own, self.threads, self.nest.extent(P.TIDy)))
+            out.line(*self.routines[stage], *barrier)

@@ -1,22 +1,39 @@
 """`RowProgram`: a segment that reduces rows, as sweeps over a row with reductions between them."""
 
+import math
 from collections.abc import Mapping
 
 from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer, Store
-from fuser_dist.codegen.job import Job, element_at
+from fuser_dist.codegen.loop_nest import LoopNest, device_axes
+from fuser_dist.codegen.loops import Loops, text
 from fuser_dist.codegen.patterns import Pattern, size_of
+from fuser_dist.codegen.problem import Problem, element_at
 from fuser_dist.codegen.schedulers.totals import Total
 from fuser_dist.codegen.segment import Level
 from fuser_dist.codegen.sweep import Work, is_early_load, large_accesses, widest
 from fuser_dist.codegen.values import LANE, Packed, Value, reachable
+from fuser_dist.ir.domains import Domains, IterDomain
 from fuser_dist.ir.dtypes import DType, compute_dtype
 from fuser_dist.ir.index import Index, unflatten
-from fuser_dist.ir.nodes import Node
-from fuser_dist.ops.reduction import Reduce
+from fuser_dist.ir.nodes import Kind, Node
+from fuser_dist.mesh.parallel_type import ParallelType as P
 
 MOVING = {"row", "column"}
 _NARROWEST_ACCESS = 4  # bytes
 _SHORTEST_SKEWED = 2048
+
+
+def row_nest(problem: Problem, rows: int, columns: int, outer: bool, width: int) -> LoopNest:
+    """Rows by columns, with only the vectors split off: across the rows if `outer`.
+
+    Rows that are no whole vectors get room for one more, which starts before the row does.
+    """
+    if not outer and columns % width:
+        columns = (columns + 2 * width - 2) // width * width
+    own = Domains.of([IterDomain(rows), IterDomain(columns, is_reduction=True)])
+    nest = LoopNest(own, ["row", "column"], device_axes(problem.segment))
+    nest.peel(nest.axes[0 if outer else 1], width, P.Vectorize)
+    return nest
 
 
 class RowProgram:
@@ -24,19 +41,16 @@ class RowProgram:
     a row of `space` for each part, and only the roots of their level are computed."""
 
     def __init__(
-        self, job: Job, space: Pattern, outer: bool, width: int, partials: Mapping[Node, int]
+        self, problem: Problem, space: Pattern, nest: LoopNest, partials: Mapping[Node, int]
     ) -> None:
-        indexer = self.indexer = job.indexer(width)
-        self.outer, rows, columns = outer, size_of(space), size_of(space, False)
-        self.rows, self.columns = (rows // width, columns) if outer else (rows, columns // width)
+        indexer = self.indexer = problem.indexer(nest.width)
+        self.nest, self.loops = nest, Loops(nest, indexer)
+        self.outer = bool(nest.leaves(P.Vectorize, role="row"))  # whether the lanes are rows
+        rows, columns = size_of(space), size_of(space, False)
+        row, column = self.loops.flat_index("row"), self.loops.flat_index("column")
         self.inside: Value | None = None
-        row = indexer.variable("row", self.rows)
-        if outer:
-            row, column = row * width + indexer.lanes(), indexer.variable("column", columns)
-        elif columns % width:
-            column = self._skewed(row, columns)
-        else:
-            column = indexer.variable("column", self.columns) * width + indexer.lanes()
+        if math.prod(axis.extent for axis in nest.axes) > rows * columns:
+            column = self._skewed(row, column, columns)
         self.row, self.column = row, column
         self.totals: list[Total] = []
         self.sums: list[Total] = []  # over the rows
@@ -44,14 +58,14 @@ class RowProgram:
         self._stores: list[Store] = []
         self._elements: dict[Value, DType] = {}
 
-        levels = dict(zip(job.segment.roots, job.segment.frame.levels, strict=True))
+        levels = dict(zip(problem.segment.roots, problem.segment.frame.levels, strict=True))
         finished = {levels[node] for node in partials}
         for node, level in levels.items():
             result = node.outputs[0]
             if partials and level not in finished:
                 continue
             level, value = Level.ROW if partials else level, None
-            if isinstance(node.op, Reduce):
+            if node.op.kind is Kind.REDUCTION:
                 if partials:
                     dtype, at = compute_dtype(result.dtype), column * rows + row
                     operand = indexer.load(partials[node], dtype, at, rows * columns)
@@ -72,16 +86,14 @@ class RowProgram:
             s.value.stage for s in self._stores
         ]
         # A later sweep may read again what a store overwrites.
-        self._first_store = max(stages) if job.in_place else 0
+        self._first_store = max(stages) if problem.in_place else 0
         self.sweeps = [self._work(stage) for stage in range(max(stages) + 1)]
         self._find_held()
 
-    def _skewed(self, row: Index, length: int) -> Index:
+    def _skewed(self, row: Index, place: Index, length: int) -> Index:
         """The column, in rows that are no whole vectors. A row's first vector starts `skew`
         elements early, on a boundary; `inside` tells the lanes that belong to the row."""
         indexer, width = self.indexer, self.indexer.width
-        self.columns = (length + 2 * width - 2) // width
-        place = indexer.variable("column", self.columns) * width + indexer.lanes()
         value = indexer.make(
             "{0} - {1}", "index_t", indexer.position(place), indexer.named("skew", ["row"])
         )
@@ -101,13 +113,19 @@ class RowProgram:
         return [total for total in self.totals if total.operand.stage == stage]
 
     def _work(self, stage: int) -> Work:
-        tasks = [total.task(f"[{LANE}]" * self.outer) for total in self.totals_of(stage)]
-        tasks += [
-            t.task(f"[i][{LANE}]", "if (live) ") for t in self.sums if t.operand.stage == stage
+        additions = [total.add(f"[{LANE}]" * self.outer) for total in self.totals_of(stage)]
+        additions += [
+            total.add(f"[{self.item}][{LANE}]", "if (live) ")
+            for total in self.sums
+            if total.operand.stage == stage
         ]
-        return Work(
-            [s for s in self._stores if max(s.value.stage, self._first_store) == stage], tasks
-        )
+        stores = [s for s in self._stores if max(s.value.stage, self._first_store) == stage]
+        return Work(stores, additions)
+
+    @property
+    def item(self) -> str:
+        """Which of its vectors of the row a thread is at."""
+        return text(self.loops.number(self.nest.leaves(P.Group, role="column")))
 
     def _find_held(self) -> None:
         """`loads` and `kept`, by the sweep that makes each, are what an on-chip row consists of."""
@@ -134,27 +152,34 @@ class RowProgram:
                     self.of_the_row.append(value)
 
 
+def _probe(
+    problem: Problem, space: Pattern, outer: bool, width: int, partials: Mapping[Node, int]
+) -> RowProgram:
+    nest = row_nest(problem, size_of(space), size_of(space, False), outer, width)
+    return RowProgram(problem, space, nest, partials)
+
+
 def choose_program(
-    job: Job, space: Pattern, partials: Mapping[Node, int], after_workers: bool
+    problem: Problem, space: Pattern, partials: Mapping[Node, int], after_workers: bool
 ) -> RowProgram:
     """Picks the direction of the vectors and their width."""
-    outer = _runs_across_rows(job, space, partials)
+    outer = _runs_across_rows(problem, space, partials)
     fixed = after_workers and not outer  # the number of columns is known only at launch
 
     def attempt(width: int) -> tuple[Indexer, RowProgram]:
-        program = RowProgram(job, space, outer, width, partials)
+        program = _probe(problem, space, outer, width, partials)
         return program.indexer, program
 
     size = size_of(space) * size_of(space, False)
     _, program = widest(attempt, size, lambda w: size_of(space, outer) % w == 0 and not fixed)
-    return program if outer or partials else _skewed(job, space, program)
+    return program if outer or partials else _skewed(problem, space, program)
 
 
-def _runs_across_rows(job: Job, space: Pattern, partials: Mapping[Node, int]) -> bool:
+def _runs_across_rows(problem: Problem, space: Pattern, partials: Mapping[Node, int]) -> bool:
     """Whether more of the memory is contiguous from row to row than along a row."""
-    if size_of(space) == 1 or (Level.COLUMN in job.segment.frame.levels and not partials):
+    if size_of(space) == 1 or (Level.COLUMN in problem.segment.frame.levels and not partials):
         return False
-    indexer = RowProgram(job, space, False, 1, partials).indexer
+    indexer = _probe(problem, space, False, 1, partials).indexer
     votes = sum(
         access.dtype.itemsize * (("row" in atom.loops) - ("column" in atom.loops))
         for access in large_accesses(indexer, size_of(space) * size_of(space, False))
@@ -164,7 +189,7 @@ def _runs_across_rows(job: Job, space: Pattern, partials: Mapping[Node, int]) ->
     return votes > 0 if votes else space[-1][1]
 
 
-def _skewed(job: Job, space: Pattern, plain: RowProgram) -> RowProgram:
+def _skewed(problem: Problem, space: Pattern, plain: RowProgram) -> RowProgram:
     """Where long rows of odd length would move two bytes at a time, vectors may straddle them."""
     length, size = size_of(space, False), size_of(space) * size_of(space, False)
     smallest = min((load.packed.dtype.itemsize for load in plain.loads if load.packed), default=8)
@@ -172,7 +197,7 @@ def _skewed(job: Job, space: Pattern, plain: RowProgram) -> RowProgram:
     narrow = plain.indexer.width * smallest < _NARROWEST_ACCESS and length >= _SHORTEST_SKEWED
     if not narrow or plain.sums or size % width or length % width == 0:
         return plain
-    program = RowProgram(job, space, False, width, {})
+    program = _probe(problem, space, False, width, {})
     # A guarded tensor holds only some of the rows, and its last vector could reach past its end.
     unfit = any(
         access.lane_by_lane or (access.guarded and "column" in access.address.loops)

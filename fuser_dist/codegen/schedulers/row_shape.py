@@ -1,8 +1,8 @@
 """How a kernel that reduces rows spreads them over the machine. These are its heuristics."""
 
-from enum import Enum
 from typing import NamedTuple
 
+from fuser_dist.codegen.loop_nest import Hold
 from fuser_dist.codegen.sweep import ceil_div, power_of_two
 from fuser_dist.ir.target import Target
 
@@ -14,14 +14,6 @@ HELD_REGISTERS = 36
 SPARE_REGISTERS = 28  # that a thread needs beside what it holds
 SHARED_ITEMS = 16  # of one thread, if the row is in shared memory
 SUMS_PER_THREAD = 80
-
-
-class Hold(Enum):
-    """Where a row stays between its sweeps."""
-
-    REGISTERS = "registers"
-    SHARED = "shared"
-    NOWHERE = "nowhere"  # each sweep reads it again
 
 
 class Rows(NamedTuple):
@@ -44,7 +36,7 @@ class RowShape(NamedTuple):
     along: int  # threads of a block that share a row
     across: int  # rows that a block works on at once
     items: int  # vectors that a thread takes at once
-    hold: Hold
+    hold: Hold | None  # where a row stays between its sweeps; without, each reads it again
     parts: int = 1  # blocks that share a row
     clustered: bool = False  # they form a cluster; else a second kernel combines their results
     streams: bool = False  # a thread takes `items` again and again until the row ends
@@ -135,14 +127,14 @@ def _with_sums(rows: Rows, target: Target) -> RowShape:
     partials = 2 * 4 * rows.width * rows.sums * target.multiprocessors
     crowded = partials * 2 > rows.rows * rows.loaded and rows.columns * rows.width > 4096
     clusters = _clusters(target)[-1:] if crowded else _clusters(target)
-    for stages, hold in ((2, Hold.SHARED), (1, Hold.SHARED), (1, Hold.NOWHERE)):
+    for stages, hold in ((2, Hold.SHARED), (1, Hold.SHARED), (1, None)):
         for parts in clusters:
             columns = ceil_div(rows.columns, parts)
             along = min(power_of_two(ceil_div(columns * rows.width, 24)), MOST_THREADS)
             along = max(along, 32 if parts > 1 else min(8, power_of_two(columns)))
             across, items = max(1, 256 // along), ceil_div(columns, along)
             nbytes = along * across * items * (rows.held + (stages - 1) * rows.loaded) + 16384
-            fitting = 1 if hold is Hold.NOWHERE else target.shared_bytes // nbytes
+            fitting = 1 if hold is None else target.shared_bytes // nbytes
             resident = max(1, min(fitting, MOST_THREADS // (along * across)))
             shape = RowShape(along, across, items, hold, parts, parts > 1, False, stages, resident)
             if fitting and items * rows.width * rows.sums <= SUMS_PER_THREAD:
@@ -170,27 +162,27 @@ def _streaming(rows: Rows, target: Target) -> RowShape:
         and rows.loaded >= 16
         and rows.columns in range(MOST_THREADS // 2 + 1, MOST_THREADS + 1)
     ):
-        return RowShape(*_spread(rows.columns, 1), Hold.NOWHERE, streams=True)
+        return RowShape(*_spread(rows.columns, 1), None, streams=True)
     if rows.columns <= items * most:
         along, across, items = _spread(rows.columns, items)
-        return RowShape(along, across, items, Hold.NOWHERE, streams=True)
+        return RowShape(along, across, items, None, streams=True)
     most *= 1 + (rows.sweeps == 1 and rows.columns > 8 * items * most)
     parts = _parts(rows, rows.rows, most * items, target)
-    return RowShape(most, 1, items, Hold.NOWHERE, parts, streams=True)
+    return RowShape(most, 1, items, None, parts, streams=True)
 
 
 def _outer(rows: Rows, target: Target) -> RowShape:
     items = min(max(_items_in_flight(rows), 4), rows.columns)
     if rows.columns <= 4 * items or rows.rows >= 1024 * target.multiprocessors:
         across = min(256, ceil_div(rows.rows, 32) * 32)
-        return RowShape(1, across, items, Hold.NOWHERE, streams=True)
+        return RowShape(1, across, items, None, streams=True)
     if (
         rows.only_reads
         and ceil_div(rows.rows, 8) >= target.multiprocessors
         and rows.columns >= 256 * items
     ):
-        return RowShape(64, 8, items, Hold.NOWHERE, streams=True)  # which saves the second kernel
+        return RowShape(64, 8, items, None, streams=True)  # which saves the second kernel
     across = min(32 if rows.may_split else 8, power_of_two(rows.rows))
     along = max(32 // across, min(256 // across, power_of_two(rows.columns // items)))
     parts = _parts(rows, ceil_div(rows.rows, across), along * items, target)
-    return RowShape(along, across, items, Hold.NOWHERE, parts, streams=True)
+    return RowShape(along, across, items, None, parts, streams=True)

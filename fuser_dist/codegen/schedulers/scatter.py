@@ -4,34 +4,32 @@ The warp reads all indices, 32 at a time, and combines the values that fall into
 neighbouring columns share their index, as in an embedding's gradient, its lanes take one each.
 """
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuser_dist.codegen.indexer import Indexer
-from fuser_dist.codegen.job import Job
 from fuser_dist.codegen.launch import Code
-from fuser_dist.codegen.loop_nest import LoopNest
+from fuser_dist.codegen.loop_nest import Limit, LoopNest
+from fuser_dist.codegen.loops import Loops, text
 from fuser_dist.codegen.printer import Printer
+from fuser_dist.codegen.problem import Problem
 from fuser_dist.codegen.schedulers.totals import Total
 from fuser_dist.codegen.sweep import (
     Work,
     ceil_div,
     do_lanes,
-    load_ahead,
     power_of_two,
+    sweep,
     vector_loads,
     widest,
 )
 from fuser_dist.codegen.values import Value, value_type
+from fuser_dist.ir.domains import IterDomain
 from fuser_dist.ir.dtypes import compute_dtype
-from fuser_dist.ir.index import ZERO, Index, reindex, unflatten
-from fuser_dist.ir.nodes import Node
+from fuser_dist.ir.index import ZERO, Index, Var, reindex, unflatten
+from fuser_dist.ir.nodes import Kind, Node
 from fuser_dist.mesh.parallel_type import ParallelType as P
 from fuser_dist.ops.arguments import replaced
-from fuser_dist.ops.indexing import Scatter
 from fuser_dist.ops.pointwise import broadcast_index
 
 WARPS = 4
@@ -41,148 +39,166 @@ ROUNDS = 8  # of 32 indices, in flight together
 MOST_ITEMS = 8
 
 
-def _position(
-    indexer: Indexer, node: Node, wide: bool, source: str
-) -> tuple[list[Index], list[Index]]:
-    """The index of the result, but for its axis, and of the `source`th value combined there."""
-    op, values = node.op, node.inputs[1].shape
-    assert isinstance(op, Scatter)
-    kept = replaced(op.shape, op.axis, 1)
-    others = replaced(kept, len(kept) - 1, 1) if wide else kept
-    at = list(unflatten(indexer.variable("row", math.prod(others)), others))
-    if wide:
-        at[-1] = indexer.variable("column", kept[-1])
-    combined = [n if own == 1 else 1 for n, own in zip(values, kept, strict=True)]
-    within = unflatten(indexer.variable(source, math.prod(combined)), combined)
-    return at, [a + b for a, b in zip(at, within, strict=True)]
+class _Scatter(NamedTuple):
+    """The result as `rows` matrices of `targets` by `columns`. A matrix's columns share indices."""
 
-
-def _target(indexer: Indexer, node: Node, wide: bool) -> Value:
-    index = _position(indexer, node, wide, "candidate")[1]
-    return indexer.read(node.inputs[0], broadcast_index(index, node.inputs[0].shape))
-
-
-class _Tiles(NamedTuple):
-    """The result as `rows` matrices of `targets` by `columns`, in tiles of `height` by `width`."""
-
-    rows: int
-    targets: int
+    node: Node
+    axis: int
     columns: int
-    height: int
-    width: int
+
+    @staticmethod
+    def of(problem: Problem) -> "_Scatter":
+        node = next(n for n in problem.segment.roots if n.op.kind is Kind.CONSTRAINED)
+        shape, (axis,) = node.op.iteration(node)
+        if axis < len(shape) - 1 and shape[-1] > 1:
+            wide = _Scatter(node, axis, shape[-1])
+            own = {"row": wide.rows, "column": wide.columns, "source": wide.sources}
+            index = wide.source(*(Index.of(Var(*entry)) for entry in own.items()))
+            if "column" not in wide.target(problem.indexer(1), index).loops:
+                return wide
+        return _Scatter(node, axis, 1)
 
     @property
-    def warps(self) -> int:
-        return self.rows * ceil_div(self.targets, self.height) * ceil_div(self.columns, self.width)
+    def targets(self) -> int:
+        return self.node.outputs[0].shape[self.axis]
+
+    @property
+    def rows(self) -> int:
+        return self.node.outputs[0].size // self.targets // self.columns
+
+    @property
+    def sources(self) -> int:
+        """How many values each column of a matrix is given."""
+        return self.node.inputs[1].size // self.rows // self.columns
+
+    def result(self, row: Index, column: Index, target: Index) -> list[Index]:
+        """The index of an element of the result."""
+        kept = replaced(self.node.outputs[0].shape, self.axis, 1)
+        at = list(unflatten(row, replaced(kept, len(kept) - 1, 1) if self.columns > 1 else kept))
+        at[self.axis] = target if self.targets > 1 else ZERO
+        return [*at[:-1], column] if self.columns > 1 else at
+
+    def source(self, row: Index, column: Index, number: Index) -> list[Index]:
+        """The index of one of the values that a column is given."""
+        kept = replaced(self.node.outputs[0].shape, self.axis, 1)
+        shapes = zip(self.node.inputs[1].shape, kept, strict=True)
+        within = unflatten(number, [n if own == 1 else 1 for n, own in shapes])
+        return [a + b for a, b in zip(self.result(row, column, ZERO), within, strict=True)]
+
+    def target(self, indexer: Indexer, source: Sequence[Index]) -> Value:
+        return indexer.read(self.node.inputs[0], broadcast_index(source, self.node.inputs[0].shape))
 
 
-def _tiles(job: Job, node: Node) -> _Tiles:
-    op = node.op
-    assert isinstance(op, Scatter)
-    wide = op.axis < len(op.shape) - 1 and op.shape[-1] > 1
-    wide = wide and "column" not in _target(job.indexer(1), node, True).loops
-    targets, columns = op.shape[op.axis], op.shape[-1] if wide else 1
-    rows, width = math.prod(op.shape) // targets // columns, min(power_of_two(columns), WIDEST)
-    wanted = ceil_div(16 * job.target.multiprocessors, rows * ceil_div(columns, width))
+def schedule(problem: Problem) -> LoopNest:
+    """The tiles become [BIDx, TIDy], and the inside of each [Serial, Group, TIDx, Vectorize]."""
+    scatter, target = _Scatter.of(problem), problem.target
+    rows, targets, columns = scatter.rows, scatter.targets, scatter.columns
+    width = min(power_of_two(columns), WIDEST)
+    wanted = ceil_div(16 * target.multiprocessors, rows * ceil_div(columns, width))
     filling = max(32 // width, power_of_two(ceil_div(targets, wanted)))
-    area = min(
-        TILE, job.target.shared_bytes // (WARPS * compute_dtype(node.outputs[0].dtype).itemsize)
-    )
-    return _Tiles(rows, targets, columns, min(area // width, power_of_two(targets), filling), width)
+    itemsize = compute_dtype(scatter.node.outputs[0].dtype).itemsize
+    area = min(TILE, target.shared_bytes // (WARPS * itemsize))
+    height = min(area // width, power_of_two(targets), filling)
+
+    def attempt(lanes: int) -> tuple[Indexer, LoopNest]:
+        nest = LoopNest.over(problem.segment, row=rows, target=targets, column=columns)
+        nest.open |= set(nest.axes[:2])
+        down, lines = nest.split(nest.axes[1], height)
+        right, line = nest.split(nest.axes[2], width)
+        nest.roles |= {down: "row", right: "row"}
+        nest.tile(nest.merge(nest.axes[0], down, right), P.BIDx, (WARPS, P.TIDy))
+        inside = nest.merge(lines, nest.peel(line, lanes, P.Vectorize) if lanes > 1 else line)
+        steps = nest.peel(inside, 32, P.TIDx)
+        if steps.extent > MOST_ITEMS:
+            nest.peel(steps, MOST_ITEMS, P.Group)
+        else:
+            steps.parallelize(P.Group)
+        nest.hold_last_groups()
+        loops = Loops(nest, problem.indexer(lanes))
+        _epilogue(problem, scatter, loops)
+        return loops.indexer, nest
+
+    return widest(attempt, scatter.node.outputs[0].size, lambda lanes: columns % lanes == 0)[1]
 
 
-def _epilogue(job: Job, node: Node, tiles: _Tiles, lanes: int) -> tuple[Indexer, Work]:
+def _pieces(nest: LoopNest) -> list[IterDomain]:
+    """Which tile and where in it, for the targets and then for the columns."""
+    return [
+        piece for axis in nest.axes[1:] if axis.use for piece in (axis.use.outer, axis.use.inner)
+    ]
+
+
+def _epilogue(problem: Problem, scatter: _Scatter, loops: Loops) -> Work:
     """All roots, at one vector of the finished tile."""
-    op, result, indexer = node.op, node.outputs[0], job.indexer(lanes)
-    assert isinstance(op, Scatter)
-    at = _position(indexer, node, tiles.columns > 1, "source")[0]
-    at[op.axis] = indexer.variable("target", tiles.targets) if tiles.targets > 1 else ZERO
-    if tiles.columns > 1:
-        at[-1] = indexer.variable("vector", tiles.columns // lanes) * lanes + indexer.lanes()
-    slot = indexer.position(indexer.variable("slot", TILE) * lanes + indexer.lanes())
-    total = indexer.make("tile[{0}]", value_type(result.dtype), slot)
-    stores = []
-    for tensor in (root.outputs[0] for root in job.segment.roots):
-        index = reindex(at, op.shape, tensor.shape)
-        stores += indexer.define(tensor, index, total if tensor is result else None)
-    return indexer, Work(stores)
-
-
-def _combine(out: Printer, node: Node, tiles: _Tiles, total: Total) -> None:
-    """Reads several rounds of indices at once, and then takes their hits in order."""
-    indexer = out.indexer
-    sources = indexer.number(node.inputs[1].size // tiles.rows // tiles.columns)
-    with out.scope(f"for (index_t first = 0; first < {sources}; first += {32 * ROUNDS})"):
-        out.line(f"int lines[{ROUNDS}];")
-        with out.unrolled("round", ROUNDS):
-            out.line(
-                "const index_t wanted = first + round * 32 + thread;",
-                f"const index_t candidate = Min::of<index_t>(wanted, {sources} - 1);",
-            )
-            with out.scope("", ["candidate"]):
-                line = f"{out.name(_target(indexer, node, tiles.columns > 1))} - top"
-                hit = f"uint64({line}) < {tiles.height} && wanted < {sources}"
-                out.line(f"lines[round] = {hit} ? int({line}) : -1;")
-        hits = "uint32 hits = __ballot_sync(WARP, lines[round] >= 0); hits; hits &= hits - 1"
-        with out.unrolled("round", ROUNDS), out.scope(f"for ({hits})", ["source"]):
-            out.line(
-                "const index_t source = first + round * 32 + __ffs(hits) - 1;",
-                "const int line = __shfl_sync(WARP, lines[round], __ffs(hits) - 1);",
-            )
-            with out.unrolled("i", ceil_div(tiles.width, 32)):
-                out.line("const index_t column = left + i * 32 + thread;")
-                with out.scope(f"if (column < {tiles.columns})", ["column", "source"]):
-                    slot = f"[line * {tiles.width} + i * 32 + thread]"
-                    do_lanes(out, Work(tasks=[total.task(slot)]))
-
-
-def schedule(job: Job) -> Code:
-    node = next(node for node in job.segment.roots if isinstance(node.op, Scatter))
-    rows, targets, columns, height, width = tiles = _tiles(job, node)
-    attempt, size = partial(_epilogue, job, node, tiles), node.outputs[0].size
-    indexer, work = widest(attempt, size, lambda lanes: columns % lanes == 0)
-    out, lanes, indexer.width = Printer(indexer), indexer.width, 1
-    source = _position(indexer, node, columns > 1, "source")[1]
-    total = Total("tile", node, indexer.read(node.inputs[1], source))
-    across, down = (
-        indexer.number(ceil_div(columns, width)),
-        indexer.number(ceil_div(targets, height)),
+    indexer, result, (_, lines, _, line) = (
+        loops.indexer,
+        scatter.node.outputs[0],
+        _pieces(loops.nest),
     )
-    shared = out.shared(total.ctype, WARPS * height * width * total.dtype.itemsize)
+    row, target, column = map(loops.index, loops.nest.axes)
+    slot = indexer.position(loops.index(lines) * line.extent + loops.index(line))
+    total, stores = indexer.make("tile[{0}]", value_type(result.dtype), slot), []
+    for tensor in (root.outputs[0] for root in problem.segment.roots):
+        index = reindex(scatter.result(row, column, target), result.shape, tensor.shape)
+        stores += indexer.define(tensor, index, total if tensor is result else None)
+    return Work(stores)
+
+
+def _combine(out: Printer, scatter: _Scatter, tiles: Loops) -> None:
+    """Reads several rounds of indices at once, and then takes their hits in order."""
+    indexer, (down, lines, right, line) = out.indexer, _pieces(tiles.nest)
+    row, left = tiles.index(tiles.nest.axes[0]), tiles.index(right) * line.extent
+    search = LoopNest.over(None, candidate=scatter.sources)
+    search.open.add(search.axes[0])
+    search.tile(search.axes[0], P.Serial, (ROUNDS, P.Group), (32, P.TIDx))
+    spread = LoopNest.over(None, spot=line.extent)
+    spread.tile(spread.axes[0], P.Group, (32, P.TIDx))
+    candidates, spots = Loops(search, indexer, "search_"), Loops(spread, indexer, "spot_")
+    spots.limits[spread.axes[0]] = Limit(
+        f"Min::of<index_t>({scatter.columns} - {text(left)}, {line.extent})"
+    )
+    candidate, spot = candidates.flat_index("candidate"), spots.flat_index("spot")
+    target = scatter.target(indexer, scatter.source(row, ZERO, candidate))
+    source = scatter.source(row, left + spot, Index.of(Var("source", scatter.sources)))
+    total = Total("tile", scatter.node, indexer.read(scatter.node.inputs[1], source))
+
+    steps, rounds = search.sequential()
+    found = f"lines[{text(candidates.value(rounds))}]"
     out.line(
-        f"const index_t warp = index_t(blockIdx.x) * {WARPS} + threadIdx.y, thread = threadIdx.x;",
-        f"const index_t left = warp % {across} * {width};",
-        f"const index_t top = warp / {across} % {down} * {height};",
-        f"const index_t row = warp / {across} / {down};",
-        f"if (row >= {indexer.number(rows)}) return;",
-        f"{total.ctype}* const tile = {shared} + threadIdx.y * {height * width};",
-        f"for (int i = thread; i < {height * width}; i += 32) tile[i] = {total.identity};",
+        f"for (int at = threadIdx.x; at < {lines.extent * line.extent}; at += 32)",
+        f"  tile[at] = {total.identity};",
         "__syncwarp();",
     )
-    _combine(out, node, tiles, total)
+    with candidates.repeat(out, [steps]):
+        out.line(f"int lines[{ROUNDS}];")
+        with candidates.repeat(out, [rounds]), candidates.clamped(out, "candidate"):
+            own = f"{out.name(target)} - {text(tiles.index(down) * lines.extent)}"
+            out.line(f"{found} = live && uint64({own}) < {lines.extent} ? int({own}) : -1;")
+        hits = f"uint32 hits = __ballot_sync(WARP, {found} >= 0); hits; hits &= hits - 1"
+        with candidates.repeat(out, [rounds]), out.scope(f"for ({hits})", ["source"]):
+            first = candidates.value(search.axes[0]) - candidates.value(*search.leaves(P.TIDx))
+            out.line(
+                f"const index_t source = {text(first)} + __ffs(hits) - 1;",
+                f"const int line = __shfl_sync(WARP, {found}, __ffs(hits) - 1);",
+            )
+            with spots.repeat(out, spread.sequential()), spots.within(out, "spot"):
+                do_lanes(out, Work(statements=[total.add(f"[line * {line.extent} + spot]")]))
     out.line("__syncwarp();")
 
-    indexer.width, per_line, last = lanes, width // lanes, indexer.number(targets)
-    count = min(ceil_div(height * per_line, 32), MOST_ITEMS)
 
-    @contextmanager
-    def items() -> Iterator[None]:
-        with out.unrolled("i", count):
-            out.line(
-                f"const index_t slot = first + i * 32 + thread, target = top + slot / {per_line};",
-                f"const index_t vector = left / {lanes} + slot % {per_line};",
-            )
-            inside = f"slot < {height * per_line} && target < {last} && vector < {columns // lanes}"
-            with out.scope(f"if ({inside})", ["slot", "target", "vector"]):
-                yield
-
-    with out.scope(f"for (int first = 0; first < {height * per_line}; first += {32 * count})"):
-        load_ahead(out, vector_loads(work.values, {"target"}), count, items)
-        with items():
+def lower(problem: Problem, nest: LoopNest) -> Code:
+    scatter, indexer = _Scatter.of(problem), problem.indexer(nest.width)
+    loops, out, (down, lines, right, line) = Loops(nest, indexer), Printer(indexer), _pieces(nest)
+    work = _epilogue(problem, scatter, loops)
+    loops.index(down), loops.index(right)  # the search needs them declared too
+    dtype, area = compute_dtype(scatter.node.outputs[0].dtype), lines.extent * line.extent
+    shared = out.shared(value_type(dtype), nest.extent(P.TIDy) * area * dtype.itemsize)
+    out.line(f"auto* const tile = {shared} + threadIdx.y * {area};")
+    with loops.repeat(out, nest.sequential("row")), loops.within(out, "row"):
+        indexer.width = 1
+        _combine(out, scatter, loops)
+        indexer.width = nest.width
+        with sweep(out, loops, vector_loads(work.values, {"target"}), "target", "column"):
             do_lanes(out, work)
-
-    nest = LoopNest(job.segment, [tiles.warps, height * width])
-    nest.uninlinable.append(nest.axes[1])
-    nest.tile(0, P.BIDx, (WARPS, P.TIDy))
-    nest.tile(1, P.Group, (32, P.TIDx), *[(lanes, P.Vectorize)] * (lanes > 1))
+        out.line(*["__syncwarp();"] * bool(nest.sequential("row")))
     return Code((out.launch("greedy", nest),))

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fuser_dist.codegen.loop_nest import BLOCKS, THREADS
+from fuser_dist.codegen.loops import Loops, text
 from fuser_dist.codegen.printer import Printer
-from fuser_dist.codegen.sweep import Task, ceil_div
+from fuser_dist.codegen.sweep import Statement, ceil_div
 from fuser_dist.codegen.values import Value, identity_literal, value_type
 from fuser_dist.ir.dtypes import DType, compute_dtype
 from fuser_dist.ir.nodes import Node
+from fuser_dist.mesh.parallel_type import ParallelType as P
 
-_BYTES_OVER_Y = 32 * 1024  # of shared memory, for the totals of one type
+_MOST_SLOT_BYTES = 32 * 1024  # of shared memory, for the totals of one type
 
 
 class Total(NamedTuple):
@@ -27,15 +30,15 @@ class Total(NamedTuple):
 
     @property
     def operator(self) -> str:
-        return str(self.node.op.combine).capitalize()  # type: ignore[attr-defined]
+        return self.node.rule.combine.capitalize()
 
     @property
     def identity(self) -> str:
         return identity_literal(self.operator.lower(), self.dtype)
 
-    def task(self, subscript: str = "", condition: str = "") -> Task:
+    def add(self, subscript: str = "", condition: str = "") -> Statement:
         own = self.name + subscript
-        return Task(f"{condition}{own} = {self.operator}::of({own}, {{0}});", self.operand)
+        return Statement(f"{condition}{own} = {self.operator}::of({own}, {{0}});", self.operand)
 
     def start(self, *extents: int) -> list[str]:
         """The lines that declare it, as an array of `extents`, and fill it with the identity."""
@@ -52,7 +55,7 @@ class Total(NamedTuple):
 
 
 def combine_along_x(
-    out: Printer, totals: Sequence[Total], x: int, y: int, cluster: int = 1
+    out: Printer, totals: Sequence[Total], x: int, y: int, cluster: int = 1, part: str = "0"
 ) -> list[str]:
     """The statements that give the `x` threads of each row, in each block, the row's totals.
 
@@ -65,27 +68,45 @@ def combine_along_x(
         if count > 1:
             slots = out.shared(total.ctype, 2 * y * count * total.dtype.itemsize)
             slots += f" + (turn * {y} + threadIdx.y) * {count}"
-            before.append(
-                f"post<{warps}, {cluster}>({slots}, {name}, {'part' if cluster > 1 else 0});"
-            )
+            before.append(f"post<{warps}, {cluster}>({slots}, {name}, {part});")
             after.append(f"{name} = collect<{total.operator}, {count}>({slots}, {total.identity});")
     barrier = "sync_cluster();" if cluster > 1 else "__syncthreads();"
     return [*before, barrier, *after] if after else before
 
 
-class OverY:
-    """Combines a vector of totals among the threads that share threadIdx.x, of `x` by `y`.
+class Combiner:
+    """Gives all threads that share a role's axes in a block the totals of them all."""
 
-    That starts with a barrier, so past the first few, totals take turns in one shared array.
-    """
+    def __init__(self, out: Printer, loops: Loops) -> None:
+        self._out, self._loops = out, loops
+        self._arrays: dict[tuple[str, int], list[str]] = {}
 
-    def __init__(self, out: Printer) -> None:
-        self._out, self._arrays = out, dict[str, list[str]]()
+    def __call__(self, totals: Sequence[Total], over: str, subscript: str | None = None) -> None:
+        """With a `subscript`, each total has a value there for each lane."""
+        out, loops, nest = self._out, self._loops, self._loops.nest
+        members = nest.leaves(*THREADS, role=over)
+        x, y, count = nest.extent(P.TIDx), nest.extent(P.TIDy), nest.extent(*THREADS, role=over)
+        in_warps = x * y % 32 == 0 and (x % 32 == 0 or 32 % x == 0)
+        if in_warps and subscript is None and members == nest.leaves(P.TIDx):
+            part = text(loops.number(nest.leaves(*BLOCKS, role=over))) if nest.cluster > 1 else "0"
+            out.line(*combine_along_x(out, totals, x, y, nest.cluster, part))
+            return
+        width = 1 if subscript is None else nest.width
+        for total in totals if count > 1 else ():
+            values = f"&{total.name}" if subscript is None else total.name + subscript
+            if in_warps and members == nest.leaves(P.TIDy):
+                slots = self._slots(total, y * x // max(x, 32) * x * width)
+                out.line(f"over_y<{total.operator}, {x}, {y}, {width}>({values}, {slots});")
+                continue
+            team = loops.number([axis for axis in nest.leaves(*THREADS) if axis not in members])
+            slots = f"{self._slots(total, x * y * width)} + {text(team * (count * width))}"
+            member = text(loops.number(members))
+            out.line(f"over_team<{total.operator}, {count}, {width}>({values}, {slots}, {member});")
 
-    def __call__(self, total: Total, vector: str, x: int, y: int) -> None:
-        out, width = self._out, self._out.indexer.width
-        nbytes = y * x // max(x, 32) * x * width * total.dtype.itemsize
-        arrays = self._arrays.setdefault(total.ctype, [])
-        if len(arrays) * nbytes < _BYTES_OVER_Y:
-            arrays.append(out.shared(total.ctype, nbytes))
-        out.line(f"over_y<{total.operator}, {x}, {y}, {width}>({vector}, {arrays[-1]});")
+    def _slots(self, total: Total, count: int) -> str:
+        """The routines start with a barrier, so all but the first few totals share an array."""
+        nbytes = count * total.dtype.itemsize
+        arrays = self._arrays.setdefault((total.ctype, count), [])
+        if len(arrays) * nbytes < _MOST_SLOT_BYTES:
+            arrays.append(self._out.shared(total.ctype, nbytes))
+        return arrays[-1]

@@ -1,31 +1,30 @@
 """Transpose: tensors that run along another axis than the first output cross shared memory."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fuser_dist.codegen.indexer import VECTOR_BYTES, Access, Indexer
-from fuser_dist.codegen.job import Job
 from fuser_dist.codegen.launch import Code
-from fuser_dist.codegen.loop_nest import LoopNest
+from fuser_dist.codegen.loop_nest import Limit, LoopNest, device_axes
+from fuser_dist.codegen.loops import Loops, text
 from fuser_dist.codegen.printer import Printer
+from fuser_dist.codegen.problem import Problem
 from fuser_dist.codegen.schedulers.pointwise import evaluate
 from fuser_dist.codegen.sweep import (
-    Task,
+    Statement,
     Work,
-    ceil_div,
     do_lanes,
-    load_ahead,
     power_of_two,
+    sweep,
     vector_loads,
     widest,
 )
 from fuser_dist.codegen.values import Value, value_type
+from fuser_dist.ir.domains import Domains, IterDomain
 from fuser_dist.ir.dtypes import DType, compute_dtype
 from fuser_dist.ir.factors import Shape
-from fuser_dist.ir.index import ZERO, Index, Var, dot, unflatten
+from fuser_dist.ir.index import ZERO, Index, Var, dot
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
 THREADS = 256
@@ -33,6 +32,7 @@ SIDE = 64
 TILE = 64 * 64
 MOST_SHARED = 40 * 1024
 MOST_CROSSING = 8
+_MAIN, _CROSSING = ("line", "vector"), ("tile_line", "tile_vector")  # the roles within a tile
 
 
 class Crossing(NamedTuple):
@@ -54,22 +54,22 @@ class Tiling(NamedTuple):
     crossings: tuple[Crossing, ...]
 
 
-def find_tiling(job: Job) -> Tiling | None:
+def find_tiling(problem: Problem) -> Tiling | None:
     """None unless a tensor has the first output's fastest axis, and another that is faster.
 
     So an operand whose axes are a subsequence of the output's never asks for a tile.
     """
-    segment = job.segment
+    segment = problem.segment
     tensors = [segment.outputs[0], *segment.inputs, *(node.outputs[0] for node in segment.nodes)]
     for shape in dict.fromkeys(t.shape for t in tensors if t.size == segment.frame.rows):
-        if sum(extent > 1 for extent in shape) > 1 and (tiling := _tiling_of(job, shape)):
+        if sum(extent > 1 for extent in shape) > 1 and (tiling := _tiling_of(problem, shape)):
             return tiling
     return None
 
 
-def _tiling_of(job: Job, shape: Shape) -> Tiling | None:
+def _tiling_of(problem: Problem, shape: Shape) -> Tiling | None:
     axes = [Var(f"axis{i}", extent) for i, extent in enumerate(shape)]
-    indexer = job.indexer(1)
+    indexer = problem.indexer(1)
     evaluate(indexer, [Index.of(axis) if axis.high else ZERO for axis in axes], shape)
 
     def linear(access: Access) -> Crossing:
@@ -81,7 +81,7 @@ def _tiling_of(job: Job, shape: Shape) -> Tiling | None:
 
     plain = [a for a in indexer.accesses if a.address.terms and not a.guarded]
     accesses = list(dict.fromkeys(linear(a) for a in plain if a.address.terms.keys() <= {*axes}))
-    along = next((fastest(a) for a in accesses if a.place == len(job.segment.inputs)), None)
+    along = next((fastest(a) for a in accesses if a.place == len(problem.segment.inputs)), None)
     others = [a for a in accesses if along is not None and a.strides[along] and fastest(a) != along]
     if along is None or not others:
         return None
@@ -89,152 +89,133 @@ def _tiling_of(job: Job, shape: Shape) -> Tiling | None:
     return Tiling(shape, along, fastest(others[0]), tuple(crossings[:MOST_CROSSING]))
 
 
-class _Side:
-    """The threads of a block, spread over a tile with their vectors along the axis `fast`."""
-
-    def __init__(
-        self, tiling: Tiling, sides: dict[int, int], fast: int, width: int, threads: int
-    ) -> None:
-        self.threads = threads
-        self.shape, self.sides, self.fast, self.width = tiling.shape, sides, fast, width
-        (self.slow,) = sides.keys() - {fast}
-        self.count = ceil_div(math.prod(sides.values()), self.threads * width)
-        self.names = f"vector{fast}", f"line{fast}"
-
-    def _within(self, indexer: Indexer) -> dict[int, Index]:
-        indexer.width = self.width
-        vector = indexer.variable(self.names[0], self.sides[self.fast] // self.width)
-        line = indexer.variable(self.names[1], self.sides[self.slow])
-        return {self.fast: vector * self.width + indexer.lanes(), self.slow: line}
-
-    def index(self, indexer: Indexer) -> list[Index]:
-        others = [1 if axis in self.sides else n for axis, n in enumerate(self.shape)]
-        index = list(unflatten(indexer.variable("batch", math.prod(others)), others))
-        for axis, within in self._within(indexer).items():
-            side = self.sides[axis]
-            index[axis] = (
-                indexer.variable(f"tile{axis}", ceil_div(self.shape[axis], side)) * side + within
-            )
-        return index
-
-    def slot(self, indexer: Indexer, tile: str, pitches: dict[int, int]) -> Value:
-        within = self._within(indexer)
-        at = indexer.position(dot(list(within.values()), [pitches[axis] for axis in within]))
-        return indexer.make(f"{tile} + {{0}}", "auto", at)
-
-    @contextmanager
-    def items(self, out: Printer, at_edge: bool) -> Iterator[None]:
-        (vector, line), per_line = self.names, self.sides[self.fast] // self.width
-        step = self.threads
-        with out.unrolled("i", self.count):
-            out.line(
-                f"const index_t {vector} = i * {step} % {per_line} + threadIdx.x % {per_line};",
-                f"const index_t {line} = i * {step} / {per_line} + threadIdx.x / {per_line};",
-            )
-            inside = f"{vector} * {self.width} < left{self.fast} && {line} < left{self.slow}"
-            fills = per_line * self.sides[self.slow] >= self.threads
-            with out.scope(f"if ({inside})" if at_edge or not fills else "", self.names):
-                yield
-
-
-def schedule(job: Job, tiling: Tiling) -> Code:
+def schedule(problem: Problem, tiling: Tiling) -> LoopNest:
+    """A block for each tile. The crossing tensors are inlined at the tile, and held in shared
+    memory. The threads then follow the first output: [BIDx..., Group, TIDx, Vectorize]."""
     shape, along, across, crossings = tiling
-    size, held = math.prod(shape), sum(compute_dtype(c.dtype).itemsize for c in crossings)
-    room = min(MOST_SHARED, job.target.shared_bytes * 2 // 3)  # padding adds up to a half
+    held = sum(compute_dtype(c.dtype).itemsize for c in crossings)
+    room = min(MOST_SHARED, problem.target.shared_bytes * 2 // 3)  # padding adds up to a half
     area = min(TILE, power_of_two(room // held + 1) // 2)
-
-    def is_aligned(c: Crossing, width: int) -> bool:
-        steps = [c.offset, *(s for axis, s in enumerate(c.strides) if axis != across)]
-        return c.strides[across] == 1 and all(step % width == 0 for step in steps)
-
-    most = VECTOR_BYTES // min(c.dtype.itemsize for c in crossings)
-    widths = [w for w in (8, 4, 2) if w <= most and shape[across] % w == 0]
-    width = next((w for w in widths if all(is_aligned(c, w) for c in crossings)), 1)
     # Without vectors, lines start within sectors, and long lines of the output waste least.
-    threads, side = (THREADS, SIDE) if width > 1 else (2 * THREADS, SIDE // 2)
-    sides = {
-        across: min(power_of_two(shape[across]), max(side, area // power_of_two(shape[along])))
-    }
-    sides[along] = min(power_of_two(shape[along]), area // sides[across])
-    pitches = {across: 1, along: sides[across] + 1}  # padded, to spread a column over the banks
-    crossing = _Side(tiling, sides, across, width, threads)
-    tiles = {c: f"tile_of{i}" for i, c in enumerate(crossings)}
-    inputs = [c for c in crossings if c.place < len(job.segment.inputs)]
+    threads, side = (THREADS, SIDE) if _crossing_width(tiling) > 1 else (2 * THREADS, SIDE // 2)
+    height = min(power_of_two(shape[across]), max(side, area // power_of_two(shape[along])))
+    length = min(power_of_two(shape[along]), area // height)
 
-    def attempt(width: int) -> tuple[Indexer, tuple[_Side, Work]]:
-        indexer, side = job.indexer(width), _Side(tiling, sides, along, width, threads)
-        index = side.index(indexer)
-        for c in inputs:
-            slot = side.slot(indexer, tiles[c], pitches)
+    def attempt(width: int) -> tuple[Indexer, LoopNest]:
+        roles = [{across: _MAIN[0], along: _MAIN[1]}.get(i, "tile") for i in range(len(shape))]
+        nest = LoopNest(Domains.of(map(IterDomain, shape)), roles, device_axes(problem.segment))
+        nest.open |= {nest.axes[across], nest.axes[along]}
+        down, lines = nest.split(nest.axes[across], height)
+        right, line = nest.split(nest.axes[along], length)
+        nest.move_last(down, right, lines, line)
+        nest.roles |= {down: "tile", right: "tile"}
+        others = [axis for axis in nest.axes if nest.roles[axis] == "tile"]
+        for axis in [nest.merge(*others)] if others else []:
+            axis.parallelize(P.BIDx)
+        down.parallelize(P.BIDx)
+        right.parallelize(P.BIDx)
+        _spread(nest, lines, line, width, threads)
+        nest.resident = 1024 // threads
+        loops = Loops(nest, problem.indexer(width))
+        _main_work(problem, tiling, loops)
+        return loops.indexer, nest
+
+    fits = math.gcd(shape[along], length)
+    return widest(attempt, math.prod(shape), lambda width: fits % width == 0)[1]
+
+
+def _crossing_width(tiling: Tiling, side: int = 0) -> int:
+    """The most lanes at which all crossing tensors move as vectors, within a tile's `side`."""
+    across, crossings = tiling.across, tiling.crossings
+    if any(c.strides[across] != 1 for c in crossings):
+        return 1
+    steps = [
+        s for c in crossings for s in (c.offset, *c.strides[:across], *c.strides[across + 1 :])
+    ]
+    most = min(VECTOR_BYTES // min(c.dtype.itemsize for c in crossings), 8)
+    return math.gcd(most, side, tiling.shape[across], *steps)
+
+
+def _spread(nest: LoopNest, lines: IterDomain, line: IterDomain, width: int, threads: int) -> None:
+    """Deals the vectors of a tile out to the threads, line by line."""
+    nest.uninlinable |= {lines, line}
+    nest.tile(nest.merge(lines, nest.peel(line, width, P.Vectorize)), P.Group, (threads, P.TIDx))
+
+
+def _pieces(nest: LoopNest, axis: int) -> tuple[IterDomain, IterDomain]:
+    """Which tile, and where in it."""
+    split = nest.axes[axis].use
+    assert split is not None
+    return split.outer, split.inner
+
+
+def _slots(
+    loops: Loops, tiling: Tiling, along: IterDomain, across: IterDomain
+) -> dict[Crossing, Value]:
+    """Where this element lies in each tile. Lines are padded, to spread a column over the banks."""
+    at = loops.indexer.position(loops.index(along) * (across.extent + 1) + loops.index(across))
+    tiles = enumerate(tiling.crossings)
+    return {c: loops.indexer.make(f"tile_of{i} + {{0}}", "auto", at) for i, c in tiles}
+
+
+def _main_work(problem: Problem, tiling: Tiling, loops: Loops) -> Work:
+    """The roots at one position, with the tiles in place of the crossing tensors."""
+    indexer, nest, first_output = loops.indexer, loops.nest, len(problem.segment.inputs)
+    index = [loops.index(axis) if axis.extent > 1 else ZERO for axis in nest.axes]
+    slots = _slots(loops, tiling, _pieces(nest, tiling.along)[1], _pieces(nest, tiling.across)[1])
+    for c, slot in slots.items():
+        if c.place < first_output:
             indexer.staged[c.place, c.at(index)] = indexer.make("*{0}", value_type(c.dtype), slot)
-        stores = dict(
-            zip(
-                range(len(job.segment.inputs), len(job.layouts)),
-                evaluate(indexer, index, shape).stores,
-                strict=True,
-            )
-        )
-        tasks = []
-        for c in crossings:
-            if c.place in stores:
-                slot = side.slot(indexer, tiles[c], pitches)
-                tasks.append(Task("*{1} = {0};", stores.pop(c.place).value, slot))
-        crossed = {c.place for c in crossings} - {c.place for c in inputs}
-        indexer.accesses = [a for a in indexer.accesses if a.place not in crossed]
-        return indexer, (side, Work(list(stores.values()), tasks))
+    stores = dict(enumerate(evaluate(indexer, index, tiling.shape).stores, first_output))
+    crossed = {c.place: slot for c, slot in slots.items() if c.place >= first_output}
+    statements = [Statement("*{1} = {0};", stores.pop(p).value, at) for p, at in crossed.items()]
+    indexer.accesses = [access for access in indexer.accesses if access.place not in crossed]
+    return Work(list(stores.values()), statements)
 
-    fits = math.gcd(shape[along], sides[along])
-    indexer, (main, work) = widest(attempt, size, lambda width: fits % width == 0)
-    out = Printer(indexer)
-    for c, tile in tiles.items():
-        nbytes = sides[along] * pitches[along] * compute_dtype(c.dtype).itemsize
-        out.line(f"auto* const {tile} = {out.shared(value_type(c.dtype), nbytes)};")
-    first, second = (indexer.number(ceil_div(shape[axis], sides[axis])) for axis in (along, across))
-    out.line(
-        f"const index_t tile{along} = blockIdx.x % {first}, rest = blockIdx.x / {first};",
-        f"const index_t tile{across} = rest % {second}, batch = rest / {second};",
-    )
 
-    for axis, side in sides.items():
-        rest = f"{indexer.number(shape[axis])} - tile{axis} * {side}"
-        out.line(f"const index_t left{axis} = Min::of<index_t>({rest}, {side});")
-    out.line(f"const bool whole = left{along} * left{across} == {math.prod(sides.values())};")
+def _crossing_loops(main: Loops, tiling: Tiling) -> tuple[Loops, Mapping[int, Index]]:
+    """The crossing tensors' own loops over one tile, and their index on its two axes."""
+    axes = tiling.along, tiling.across
+    sides = [_pieces(main.nest, axis)[1].extent for axis in axes]
+    nest = LoopNest.over(None, **dict(zip(_CROSSING, sides, strict=True)))
+    lines, line = nest.axes
+    _spread(nest, lines, line, _crossing_width(tiling, line.extent), main.nest.extent(P.TIDx))
+    loops, index = Loops(nest, main.indexer, "tile_"), {}
+    for axis, own in zip(axes, nest.axes, strict=True):
+        start = main.index(_pieces(main.nest, axis)[0]) * own.extent
+        loops.limits[own] = Limit(f"{main.extent(main.nest.axes[axis])} - {text(start)}")
+        index[axis] = start + loops.index(own)
+    return loops, index
 
-    def sweep(side: _Side, work: Work) -> None:
-        indexer.width = side.width
-        for test, at_edge in (("whole", False), ("!whole", True)):
-            items = partial(side.items, out, at_edge)
-            with out.scope(f"if ({test})"):
-                if loads := vector_loads(work.values, set(side.names)):
-                    load_ahead(out, loads, side.count, items)
-                with items():
-                    do_lanes(out, work)
 
-    index, filling, draining = crossing.index(indexer), [], []
-    for c, tile in tiles.items():
-        slot = crossing.slot(indexer, tile, pitches)
-        if c in inputs:
+def lower(problem: Problem, tiling: Tiling, nest: LoopNest) -> Code:
+    indexer, size = problem.indexer(nest.width), math.prod(tiling.shape)
+    main, out = Loops(nest, indexer), Printer(indexer)
+    work = _main_work(problem, tiling, main)
+    crossing, within = _crossing_loops(main, tiling)
+    indexer.width, (lines, line) = crossing.nest.width, crossing.nest.axes
+    index = [within.get(i) or main.index(axis) for i, axis in enumerate(nest.axes)]
+    filling, draining = [], []
+    for i, (c, slot) in enumerate(_slots(crossing, tiling, lines, line).items()):
+        nbytes = lines.extent * (line.extent + 1) * compute_dtype(c.dtype).itemsize
+        out.line(f"auto* const tile_of{i} = {out.shared(value_type(c.dtype), nbytes)};")
+        if c.place < len(problem.segment.inputs):
             value = indexer.load(c.place, c.dtype, c.at(index), size)
-            filling.append(Task("*{1} = {0};", value, slot))
+            filling.append(Statement("*{1} = {0};", value, slot))
         else:
             value = indexer.make("*{0}", value_type(c.dtype), slot)
             draining.append(indexer.store(c.place, c.dtype, c.at(index), size, value))
-    if filling:
-        sweep(crossing, Work(tasks=filling))
-        out.line("__syncthreads();")
-    sweep(main, work)
-    if draining:
-        out.line("__syncthreads();")
-        sweep(crossing, Work(draining))
 
-    indexer.width = main.width
-    nest = LoopNest(
-        job.segment, [size // shape[along] // shape[across], shape[across], shape[along]]
-    )
-    per_line = min(sides[along] // main.width, threads)
-    nest.tile(0, P.BIDx)
-    lines = threads // per_line
-    nest.tile(1, P.BIDx, (ceil_div(sides[across], lines), P.Group), (lines, P.TIDx))
-    repeats = sides[along] // main.width // per_line
-    nest.tile(2, P.BIDx, (repeats, P.Group), (per_line, P.TIDx), (main.width, P.Vectorize))
-    return Code((out.launch("transpose", nest, resident=1024 // threads),))
+    passes = [(crossing, Work(statements=filling), _CROSSING), (main, work, _MAIN)]
+    passes.append((crossing, Work(draining), _CROSSING))
+    steps = nest.sequential("tile")
+    with main.repeat(out, steps), main.within(out, "tile"):
+        for number, (loops, work, roles) in enumerate(p for p in passes if p[1].values):
+            out.line(*["__syncthreads();"] * bool(number or steps))
+            indexer.width, loads = loops.nest.width, vector_loads(work.values, set(roles))
+            whole = out.fresh("whole")  # a tile that no edge cuts needs no guards
+            out.line(f"const bool {whole} = {loops.is_whole(*roles)};")
+            for test, guarded in ((whole, False), (f"!{whole}", True)):
+                with out.scope(f"if ({test})"), sweep(out, loops, loads, *roles, guarded=guarded):
+                    do_lanes(out, work)
+    return Code((out.launch("transpose", nest),))

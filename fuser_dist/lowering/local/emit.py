@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from fuser_dist.codegen.generate import generate, scheduler_name
 from fuser_dist.codegen.generated_op import GeneratedOp
-from fuser_dist.codegen.job import Job
 from fuser_dist.codegen.launch import Code
+from fuser_dist.codegen.problem import Problem
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.library import LibraryOp
@@ -58,7 +58,7 @@ def _schedule_segment(step: Kernel, segment: Segment, target: Target) -> list[Ke
     both = {p.buffer for p in step.writes} & {p.buffer for p in step.reads}
     in_place = tuple(i for i, place in enumerate(step.places) if place.buffer in both)
     renewed = tuple(i for i, place in enumerate(step.reads) if place in step.writes[:1])
-    return _with_code(step, generate(Job(segment, layouts, target, in_place, renewed)))
+    return _with_code(step, generate(Problem(segment, layouts, target, in_place, renewed)))
 
 
 def _schedule_call(step: Kernel, node: Node, target: Target) -> list[Kernel]:

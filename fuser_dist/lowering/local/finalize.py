@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuser_dist.ir.domains import Domains, IterDomain, Split
-from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Kind, Tensor
 from fuser_dist.lowering.spmd.moves import Collective
 from fuser_dist.mesh.cuts import Cuts
@@ -64,17 +63,6 @@ def finalize(tensor: Tensor, schedule: Schedule, rank: int) -> Domains:
     if hand and hand.chosen_allocation is not None:
         allocation = _in_hand_order(pieces, hand.allocation, twins)
     return Domains(logical, loop, allocation)
-
-
-def allocation_layout(domains: Domains, shape: tuple[int, ...]) -> Layout:
-    """The strides of the local tensor. An axis lies where its innermost piece does, and is padded
-    to all its pieces; device and reduction pieces take no room."""
-    axes = [axis for axis in domains.logical if not axis.is_reduction]
-    allocation = domains.allocation
-    padded = [math.prod(p.extent for p in axis.pieces() if not p.is_device) for axis in axes]
-    innermost = [max(axis.pieces()[::-1], key=lambda p: not p.is_device) for axis in axes]
-    order = sorted(range(len(axes)), key=lambda i: allocation.index(innermost[i]))
-    return Layout(shape, Layout.dense(tuple(padded), order).strides)
 
 
 def _device_piece(axis: IterDomain, name: str, size: int, left: int) -> IterDomain:

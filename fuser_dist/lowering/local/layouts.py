@@ -70,7 +70,7 @@ class Arrangement(Rewriter):
         return self.places[tensor]
 
     def _default_place(self, tensor: Tensor) -> Place:
-        """New memory for an intermediate tensor of which nothing needs a particular layout."""
+        """New memory for an intermediate tensor whose allocation domain is its logical one."""
         return Place.new(Layout.dense(tensor.shape), tensor.dtype)
 
     def _settle(self, tensor: Tensor, place: Place) -> None:
@@ -90,6 +90,8 @@ class Arrangement(Rewriter):
             (table,) = results
             buffer = Buffer(Role.CONSTANT, table.nbytes, node.op.numpy().tobytes())
             self._settle(table, Place(buffer, Layout.dense(table.shape), table.dtype))
+        elif results and (layout := node.op.layout(results[0].shape)):
+            self._settle(results[0], Place.new(layout, results[0].dtype))
         return results
 
     def _join(self, node: Node, op: Join, parts: Sequence[Tensor]) -> Sequence[Tensor]:

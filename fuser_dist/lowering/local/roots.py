@@ -7,7 +7,6 @@ from fuser_dist.codegen.patterns import Pattern, compose, everywhere, operand_pa
 from fuser_dist.codegen.segment import Root
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.ops.indexing import Scatter
 from fuser_dist.ops.shape import Reshape
 from fuser_dist.ops.slicing import Concat
 
@@ -107,7 +106,7 @@ def _root(node: Node, inline: Mapping[Tensor, object], order: Mapping[Node, int]
         for tensor, own in zip(consumer.inputs, operand_patterns(consumer.rule), strict=True):
             stack.append((tensor, compose(pattern, own)))
 
-    if isinstance(node.op, Scatter):
+    if node.op.scatters:
         visit(node, None)
     elif node.op.kind in (Kind.REDUCTION, Kind.CONSTRAINED):
         stack.append((node.inputs[0], everywhere(node.inputs[0].size)))

@@ -1,4 +1,4 @@
-"""`Job`: what a scheduler is given."""
+"""`Problem`: what a scheduler is given."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.target import Target
 
 
-class Job(NamedTuple):
+class Problem(NamedTuple):
     segment: Segment
     layouts: Sequence[Layout]  # of the inputs, then the outputs
     target: Target

@@ -1,0 +1,205 @@
+"""`RowKernel`: the source of a `RowProgram`, on whatever loop domain it was given."""
+
+from collections.abc import Mapping, Sequence
+
+from fuser_dist.codegen.launch import Launch, Workers
+from fuser_dist.codegen.loop_nest import BLOCKS, THREADS, Hold, Limit, LoopNest
+from fuser_dist.codegen.loops import text
+from fuser_dist.codegen.patterns import Pattern, size_of
+from fuser_dist.codegen.printer import Printer
+from fuser_dist.codegen.problem import Problem
+from fuser_dist.codegen.schedulers.row_program import MOVING, RowProgram
+from fuser_dist.codegen.schedulers.totals import Combiner
+from fuser_dist.codegen.sweep import (
+    Work,
+    do_lanes,
+    load_ahead,
+    require_vectors,
+    sweep,
+    vector_loads,
+)
+from fuser_dist.codegen.values import LANE, Packed, Value
+from fuser_dist.ir.nodes import Node
+from fuser_dist.mesh.parallel_type import ParallelType as P
+
+
+class RowKernel:
+    def __init__(
+        self,
+        problem: Problem,
+        space: Pattern,
+        nest: LoopNest,
+        partials: Mapping[Node, int],
+        after_workers: bool = False,
+    ) -> None:
+        """`after_workers` says that there is a column for each worker of the launch before."""
+        program = self.program = RowProgram(problem, space, nest, partials)
+        indexer, loops = self.indexer, self.loops = program.indexer, program.loops
+        self.problem, self.nest, self.out = problem, nest, Printer(indexer)
+        self.length = size_of(space, False)
+        require_vectors(indexer, size_of(space) * self.length)
+        self._combine = Combiner(self.out, loops)
+        self.part = loops.number(nest.leaves(*BLOCKS, role="column"))
+        parts, workers = (nest.extent(*BLOCKS, role=role) for role in ("column", "row"))
+        self.is_split = parts > nest.cluster
+        self.unfinished = program.totals if self.is_split else program.sums
+        self.partial_shape = (parts, size_of(space)) if self.is_split else (workers, self.length)
+        # The whole row stays on chip if its producers are computed left of all its loops.
+        left = nest.domains.loop[: nest.inline_position]
+        self.holds_row = not set(nest.leaves(role="column")) & set(left)
+        self._only = "live" * bool(problem.in_place)  # so that a row is written only once
+        reads_only = len(program.sweeps) == 1 and not program.sweeps[0].stores
+        indexer.reads_once = reads_only and not partials and not problem.in_place
+        if program.inside:
+            assert nest.axes[-1].use is not None
+            self._vectors = nest.axes[-1].use.outer
+            vectors = f"(skew + {self.length + nest.width - 1}) / {nest.width}"
+            loops.limits[self._vectors] = Limit(vectors, self.length // nest.width)
+        elif after_workers:
+            loops.limits[nest.axes[-1]] = Limit(indexer.parameter("int", Workers()).form)
+
+    def launch(self, scheduler: str) -> Launch:
+        out, nest, loops, program = self.out, self.nest, self.loops, self.program
+        out.line(
+            "int turn = 0;",
+            *["bool has_met = false;", "announce_to_cluster();"] * (nest.cluster > 1),
+        )
+        for total in program.sums:
+            out.line(*total.start(nest.extent(P.Group, role="column"), nest.width))
+        fetched = {
+            load: self._slots(load.packed, nest.stages)
+            for load in program.loads
+            if load.packed and self.holds_row and nest.hold is Hold.SHARED
+        }
+        steps = nest.sequential("row")
+        if nest.stages > 1:
+            self._fetch_ahead(fetched, inside=False)
+        with loops.repeat(out, steps), loops.clamped(out, "row"):
+            self._declare_skew()
+            if nest.stages > 1:
+                self._fetch_ahead(fetched, inside=True)
+            elif fetched:
+                self._fetch(fetched, "0")
+                out.line("close_copies();")
+            self._row(fetched)
+            out.line(*["turn ^= 1;"] * bool(steps))
+        self._write_sums()
+        return out.launch(scheduler, nest)
+
+    def _declare_skew(self) -> None:
+        if self.program.inside:
+            start = text(self.program.row * self.length)
+            self.out.line(f"const index_t skew = ({start}) % {self.nest.width};")
+
+    def _slots(self, packed: Packed, stages: int = 1) -> str:
+        """An array for one value of each item; `{0}` stands for the stage."""
+        nest, item = self.nest, self.program.item
+        items, threads = nest.extent(P.Group, role="column"), nest.extent(*THREADS)
+        if nest.hold is Hold.REGISTERS:
+            name = self.out.fresh("held")
+            self.out.line(f"{packed} {name}[{items}];")
+            return f"{name}[{item}]"
+        # Each thread reads only what it wrote, so these need no barrier.
+        name = self.out.shared(str(packed), stages * items * threads * packed.nbytes)
+        thread = text(self.loops.number(nest.leaves(P.TIDy) + nest.leaves(P.TIDx)))
+        return f"{name}[int((({{0}}) * {items} + {item}) * {threads} + {thread})]"
+
+    def _fetch(self, slots: Mapping[Value, str], stage: str) -> None:
+        out = self.out
+        with self.loops.items(out, "column", only=self._only):
+            for load, slot in slots.items():
+                if len(load.operands) > 1:  # it has a guard
+                    out.line(f"{slot.format(stage)} = {out.name(load)};")
+                else:
+                    out.line(f"fetch({slot.format(stage)}, {out.name(load.operands[0])});")
+
+    def _fetch_ahead(self, slots: Mapping[Value, str], inside: bool) -> None:
+        """Starts to fetch this block's first row, or from `inside` the loop its next one."""
+        out, (step,) = self.out, self.nest.sequential("row")
+        with self.loops.ahead(out, step, inside), self.loops.clamped(out, "row"):
+            self._declare_skew()
+            self._fetch(slots, "turn ^ 1" if inside else "0")
+        out.line("close_copies();")
+
+    def _row(self, fetched: Mapping[Value, str]) -> None:
+        out, indexer, nest, program = self.out, self.indexer, self.nest, self.program
+        if self.holds_row and nest.hold is Hold.REGISTERS:
+            load_ahead(out, self.loops, program.loads, "column", only=self._only)
+        for value in program.of_the_row:
+            out.name(value)
+        if nest.cluster > 1:
+            out.line("if (!has_met) meet_cluster();", "has_met = true;")
+        if fetched:
+            out.line(f"wait_for_copies<{nest.stages - 1}>();")
+        for load, slot in fetched.items():
+            form = slot.format("turn" if nest.stages > 1 else "0")
+            out.stand_ins[load] = indexer.make(form, load.ctype, loops=MOVING)
+        for stage, work in enumerate(program.sweeps):
+            for total in program.totals_of(stage):
+                out.line(*total.start(*[nest.width] * program.outer))
+            self._sweep(work, program.kept[stage] if self.holds_row else {})
+            self._combine(program.totals_of(stage), "column", "" if program.outer else None)
+        self._write_row()
+
+    def _sweep(self, work: Work, kept: Mapping[Value, Packed]) -> None:
+        """One pass over the row. What is `kept` of it serves the later ones."""
+        out, indexer = self.out, self.indexer
+        slots = [(value, packed, self._slots(packed).format(0)) for value, packed in kept.items()]
+        loads = [] if self.holds_row else vector_loads(work.values, MOVING)
+        with sweep(out, self.loops, loads, "column", only=self._only):
+            self._do_vector(work, slots)
+        for value, packed, slot in slots:
+            held = indexer.make(slot, str(packed), loops=MOVING)
+            out.stand_ins[value] = indexer.unpack(held, packed)
+
+    def _do_vector(self, work: Work, slots: Sequence[tuple[Value, Packed, str]]) -> None:
+        """In a skewed row, the first and the last vector go lane by lane."""
+        out, inside, width = self.out, self.program.inside, self.nest.width
+        if inside is None:
+            do_lanes(out, work, slots)
+            return
+        sure = self.loops.surely_below(self._vectors, self.length // width)
+        start = f"{text(self.loops.index(self._vectors) * width)} - skew"
+        fits = f"uindex_t({start}) <= {self.length - width}"
+        out.line(f"const bool whole = ({self.program.item} > 0 && {sure}) || {fits};")
+        for test, only in (("whole", None), ("!whole", inside)):
+            with out.scope(f"if ({test})", ["column"]):
+                do_lanes(out, work, slots, only)
+
+    def _write_row(self) -> None:
+        """One thread of each row stores its results, or its part's totals."""
+        out, indexer, nest, program = self.out, self.indexer, self.nest, self.program
+        stores = program.row_stores
+        if self.is_split:
+            at = self.part * self.partial_shape[1] + program.row
+            stores = [
+                indexer.store(place, total.dtype, at, 0, program.result_of(total))
+                for place, total in enumerate(program.totals, self.problem.first_scratch)
+            ]
+        sharing = nest.leaves(*THREADS, *BLOCKS * (not self.is_split), role="column")
+        with out.scope(f"if (live && {text(self.loops.number(sharing))} == 0)", ["row"]):
+            indexer.width = nest.width if program.outer else 1
+            do_lanes(out, Work(stores))
+            indexer.width = nest.width
+
+    def _write_sums(self) -> None:
+        """Each worker leaves its sums over the rows that it walked."""
+        out, indexer, nest, loops, program = (
+            self.out,
+            self.indexer,
+            self.nest,
+            self.loops,
+            self.program,
+        )
+        if not program.sums:
+            return
+        at = loops.number(nest.leaves(*BLOCKS, role="row")) * self.length + program.column
+        groups, stores = nest.sequential("column"), []
+        for place, total in enumerate(program.sums, self.problem.first_scratch):
+            with loops.repeat(out, groups):
+                self._combine([total], "row", f"[{program.item}]")
+            value = indexer.named(f"{total.name}[{program.item}][{LANE}]", ["column", LANE])
+            stores.append(indexer.store(place, total.dtype, at, 0, value))
+        leads = f"{text(loops.number(nest.leaves(*THREADS, role='row')))} == 0"
+        with loops.repeat(out, groups), loops.within(out, "column", only=leads):
+            do_lanes(out, Work(stores))
