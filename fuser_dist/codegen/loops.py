@@ -205,9 +205,8 @@ class Loops:
         return f"{text(most)} < {bound}" if most.low < bound else "false"
 
     def is_whole(self, *roles: str) -> str:
-        """Whether the guards of these roles hold for all threads of this block, in all loops right
-        of the inline position."""
-        inner = {self._counters[leaf][1].key for leaf in self.nest.sequential(inlined=False)}
+        """Whether the guards of these roles hold for all of this block's threads and loops."""
+        inner = {self._counters[leaf][1].key for leaf in self.nest.sequential(*roles)}
 
         def is_known(atom: Atom) -> bool:
             return "threadIdx" not in atom.key and inner.isdisjoint(atom.loops)
