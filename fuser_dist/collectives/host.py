@@ -54,6 +54,7 @@ def start_on_host(
         if routine in _REDUCING and receives:
             wide = slots.reshape(count, -1).astype(compute_dtype(slots.dtype), copy=False)
             with np.errstate(all="ignore"):
-                results[0][:] = UFUNCS[transfer.combine].reduce(wide, 0, wide.dtype)
+                # Without `initial=None` a sum starts from 0.0, and so loses the sign of -0.0.
+                results[0][:] = UFUNCS[transfer.combine].reduce(wide, 0, wide.dtype, initial=None)
 
     return finish

@@ -18,6 +18,7 @@ from fuser_dist.ir.fusion import active_builder
 from fuser_dist.ir.target import Target
 from fuser_dist.ops.arguments import as_int
 from fuser_dist.ops.tensor_view import as_view
+from fuser_dist.ops.trace import current_trace
 from fuser_dist.report.plan import Plan
 from fuser_dist.runtime.choice import backend_name
 from fuser_dist.runtime.foreign import is_array
@@ -35,24 +36,30 @@ class Jitted:
         donate_argnames: str | Sequence[str] = (),
         out_specs: Any = None,
         overlap: bool | int = True,
+        narrow_sums: bool = False,
     ) -> None:
         if not callable(function):
             raise TraceError(f"jit takes a function, got {function!r}")
+        if not isinstance(narrow_sums, bool):
+            raise TraceError(f"narrow_sums must be True or False, got {narrow_sums!r}")
         functools.update_wrapper(self, function, updated=())
+        self.narrow_sums = narrow_sums
         self.function, self.out_specs, self.overlap = function, out_specs, overlap
         self.parameters = Parameters(function, static_argnames, donate_argnames)
 
     def inline(self, *args: Any, **kwargs: Any) -> Any:
         """The function's body, on traced values."""
         try:
-            result = self.function(*args, **kwargs)
+            with current_trace().narrowing_sums(self.narrow_sums):
+                try:
+                    result = self.function(*args, **kwargs)
+                except TypeError as error:
+                    explain_misfit(error, self.function)
+                    raise
         except RecursionError:
             raise TraceError(
                 "calls nest too deeply: a traced function can recurse only on static arguments"
             ) from None
-        except TypeError as error:
-            explain_misfit(error, self.function)
-            raise
         return result if self.out_specs is None else with_specs(result, self.out_specs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -128,6 +135,7 @@ def jit(
     donate_argnames: str | Sequence[str] = (),
     out_specs: Any = None,
     overlap: bool | int = True,
+    narrow_sums: bool = False,
 ) -> Jitted: ...
 
 
@@ -141,13 +149,14 @@ def jit(
     donate_argnames: str | Sequence[str] = (),
     out_specs: Any = None,
     overlap: bool | int = True,
+    narrow_sums: bool = False,
     **unknown: Any,
 ) -> Any:
     """Compiles `f` once for each input signature. Without `f`, gives a decorator."""
     if unknown:
         raise CallError(
             f"jit has no option {next(iter(unknown))!r}; "
-            "its options are static_argnames, donate_argnames, out_specs and overlap"
+            "its options are static_argnames, donate_argnames, out_specs, overlap and narrow_sums"
         )
-    options = (static_argnames, donate_argnames, out_specs, overlap)
+    options = (static_argnames, donate_argnames, out_specs, overlap, narrow_sums)
     return (lambda f: Jitted(f, *options)) if f is None else Jitted(f, *options)

@@ -40,11 +40,13 @@ class Scope(NamedTuple):
 
     Forward is `phase` 0, and each pullback opens the next. Each checkpoint is a `region`, and 0 is
     outside them all. A `derived` node is part of a gradient, and so is not the user's own.
+    `narrow_sums` is the option of the jitted function in which it, or its forward op, was traced.
     """
 
     phase: int = 0
     region: int = 0
     derived: bool = False
+    narrow_sums: bool = False
 
 
 class Tensor:
@@ -188,6 +190,8 @@ class Op:
     needs_same_bits: ClassVar[bool] = False
     # Whether a constrained op runs over its result, and reads its operands anywhere.
     scatters: ClassVar[bool] = False
+    # Whether, of the ranks' parts of a pending sum, only one holds each value and the rest zeros.
+    looks_up: ClassVar[bool] = False
     ends_kernel: ClassVar[bool] = False  # its result is stored, and only later kernels read it
 
     @property
@@ -229,6 +233,13 @@ class Op:
     def linear_in(self, node: Node) -> tuple[int, ...]:
         """The operands that may all be pending sums, which makes the result one."""
         return ()
+
+    def in_float32(self) -> "Op":
+        """The op that gives float32 in place of half precision, for a sum across ranks.
+
+        An op whose result has its operand's dtype, or that has no such form, stays as it is.
+        """
+        return self
 
     def numpy(self, *arrays: np.ndarray) -> Any:
         """The meaning: one array, or a tuple of them. Half precision comes as float32."""

@@ -34,12 +34,14 @@ from fuser_dist.lowering.overlap.chunks import unchunked
 from fuser_dist.lowering.spmd.partition import partition
 from fuser_dist.lowering.spmd.reshard import reshard
 from fuser_dist.lowering.spmd.simplify import simplify
+from fuser_dist.lowering.spmd.wide_sums import widen_sums
 from fuser_dist.plan.plan import RankPlan
 
 _STAGES = (
     "trace",
     "simplify",
     "reshard",
+    "sums",
     "partition",
     "overlap",
     "localize",
@@ -95,6 +97,7 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
         {
             "simplify": simplify,
             "reshard": reshard,
+            "sums": widen_sums,
             "partition": partition,
             "overlap": overlapped if overlap else choices.without_streams,
         },

@@ -45,7 +45,7 @@ def pull_back(
 
     line, outer = trace.line, trace.scope
     trace.line = line if outer.derived else trace.caller_line()
-    trace.scope = Scope(outer.phase + 1, outer.region, derived=True)
+    trace.scope = Scope(outer.phase + 1, outer.region, True, outer.narrow_sums)
     for output, cotangent in seeds:
         give(output.tensor, cotangent)
     totals: dict[Tensor, TensorView] = {}
@@ -60,6 +60,8 @@ def pull_back(
             total.given_spec, totals[step.tensor] = step.given_spec, total
         elif any(tensor in shares for tensor in step.outputs):
             trace.line = step.line
+            if trace.scope.narrow_sums != (narrow := outer.narrow_sums or step.scope.narrow_sums):
+                trace.scope = trace.scope._replace(narrow_sums=narrow)
             results = [TensorView(tensor) for tensor in step.outputs]
             cotangents = [_total(shares.pop(tensor, []), tensor) for tensor in step.outputs]
             if cotangents[0] is not None and step.outputs[0] in regrouped:

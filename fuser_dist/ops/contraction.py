@@ -3,13 +3,13 @@
 import math
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fuser_dist.errors import ShapeError
-from fuser_dist.ir.dtypes import BOOL, FLOATS, DType, as_dtype, compute_dtype
+from fuser_dist.ir.dtypes import BOOL, FLOAT32, FLOATS, DType, as_dtype, compute_dtype
 from fuser_dist.ir.factors import Factor, Rule, Shape, dims
 from fuser_dist.ir.library import LibraryOp, product_seconds
 from fuser_dist.ir.nodes import Op, Tensor, Type
@@ -53,6 +53,9 @@ class Contract(LibraryOp):
             priority=(1, 0),
             kept_first=self.gives_weight,
         )
+
+    def in_float32(self) -> Op:
+        return replace(self, dtype=FLOAT32)
 
     def numpy(self, *arrays: np.ndarray) -> Any:
         return np.einsum(f"{self.a},{self.b}->{self.result}", *arrays, optimize=True)

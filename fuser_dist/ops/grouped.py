@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fuser_dist.errors import ShapeError
-from fuser_dist.ir.dtypes import BOOL, DType, compute_dtype
+from fuser_dist.ir.dtypes import BOOL, FLOAT32, DType, compute_dtype
 from fuser_dist.ir.factors import Factor, Rule, Shape, dims
 from fuser_dist.ir.library import LibraryOp, product_seconds
-from fuser_dist.ir.nodes import Shard, Tensor, Type
+from fuser_dist.ir.nodes import Op, Shard, Tensor, Type
 from fuser_dist.ir.target import Rates
 from fuser_dist.ops import reduction
 from fuser_dist.ops.contraction import Contract
@@ -36,13 +36,18 @@ class GroupedContract(LibraryOp):
     a: str
     b: str
     result: str
+    wide: bool = False  # whether half-precision operands give float32
 
     def _extents(self, *shapes: Shape) -> dict[Factor, int]:
         return dict(zip(self.a + self.b + "te", sum(shapes, ()), strict=True))
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         extents = self._extents(*(tensor.shape for tensor in inputs))
-        return [(tuple(extents[label] for label in self.result), inputs[0].dtype)]
+        dtype = FLOAT32 if self.wide else inputs[0].dtype
+        return [(tuple(extents[label] for label in self.result), dtype)]
+
+    def in_float32(self) -> Op:
+        return replace(self, wide=True)
 
     def rule(self, *shapes: Shape) -> Rule:
         return Rule(
@@ -97,10 +102,11 @@ class GroupedContract(LibraryOp):
             return reshape(gather(x, row_of_slot, 0), (tiles, height, x.shape[1]))
 
         left, right, result = ("e" + own[-2:] for own in (self.a, self.b, self.result))
-        dtype = compute_dtype(a.dtype) if self.result == _WEIGHTS else a.dtype
+        dtype = compute_dtype(a.dtype) if self.result == _WEIGHTS or self.wide else a.dtype
         product = apply(Contract(left, right, result, dtype), tiled(a, self.a), tiled(b, self.b))
         if self.result == _WEIGHTS:
-            return [astype(scatter_sum(group_of_tile, product, 0, shard.shape), a.dtype).tensor]
+            total = scatter_sum(group_of_tile, product, 0, shard.shape)
+            return [(total if self.wide else astype(total, a.dtype)).tensor]
         return [gather(reshape(product, (tiles * height, -1)), slot_of_row, 0).tensor]
 
 

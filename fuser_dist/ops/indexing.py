@@ -1,7 +1,7 @@
 """Ops that read or write at positions known only at run time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from fuser_dist.ir.index import Index
 from fuser_dist.ir.nodes import Kind, Node, Op, Reader, Shard, Tensor, Type
 from fuser_dist.mesh.cuts import positions
 from fuser_dist.ops.arguments import as_axis, as_shape, broadcast_shapes, replaced
-from fuser_dist.ops.creation import Iota, iota, table
+from fuser_dist.ops.creation import Iota, full, iota, table
 from fuser_dist.ops.elementwise import add, clip, where
 from fuser_dist.ops.pointwise import Broadcasting, astype, broadcast_index
 from fuser_dist.ops.reduction import UFUNCS
@@ -63,8 +63,11 @@ def _local_index(index: Tensor, blocks: np.ndarray, extent: int) -> Tensor:
 class Gather(Op):
     """`take_along_axis` with the other axes broadcast. An index out of range gives zero."""
 
+    looks_up = fills_empty = True
     axis: int
     combine: str = "sum"  # what joins the look-ups of ranks that each hold part of the axis
+    # For one rank's part of the axis, that zero is -0.0: adding 0.0 would change a -0.0.
+    partial: bool = field(default=False, repr=False)
 
     @property
     def cost(self) -> int:
@@ -94,7 +97,7 @@ class Gather(Op):
         x, index = arrays
         inside = (index >= 0) & (index < x.shape[self.axis])
         taken = np.take_along_axis(x, np.where(inside, index, 0), self.axis)
-        return np.where(inside, taken, np.zeros((), x.dtype))
+        return np.where(inside, taken, np.array(-0.0 if self.partial else 0).astype(x.dtype))
 
     def element(self, reader: Reader, node: Node, index: Sequence[Index]) -> Any:
         x, picks = node.inputs
@@ -103,15 +106,19 @@ class Gather(Op):
         inside = reader.compute(f"{{0}} >= 0 && {{0}} < {extent}", BOOL, pick)
         safe = reader.as_index(reader.compute("{0} ? {1} : 0", INT64, inside, pick), extent)
         value = reader.read(x, replaced(broadcast_index(index, x.shape), self.axis, safe))
-        return reader.compute("{0} ? {1} : 0", x.dtype, inside, value)
+        zero = "-0.0f" if self.partial and x.dtype in dtypes.FLOATS else "0"
+        return reader.compute("{0} ? {1} : " + zero, x.dtype, inside, value)
 
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
         return [scatter_sum(inputs[1], cotangents[0], self.axis, inputs[0].shape), None]
 
     def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
-        extent = shard.node.inputs[0].shape[self.axis]
-        index = _local_index(inputs[1], shard.operand_blocks(0, self.axis), extent)
-        return [apply(self, TensorView(inputs[0]), TensorView(index)).tensor]
+        whole = shard.node.inputs[0]
+        op = replace(self, partial=bool(whole.placed.cuts[self.axis]))
+        if not inputs[0].size or not inputs[1].size:
+            return [full(shard.shape, -0.0 if op.partial else 0, whole.dtype).tensor]
+        index = _local_index(inputs[1], shard.operand_blocks(0, self.axis), whole.shape[self.axis])
+        return [apply(op, TensorView(inputs[0]), TensorView(index)).tensor]
 
 
 @dataclass(frozen=True)

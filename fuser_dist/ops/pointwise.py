@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -135,6 +135,9 @@ class Elementwise(Broadcasting):
 
     def linear_in(self, node: Node) -> tuple[int, ...]:
         return self.function.linear(node) if self.function.linear and self.dtype != BOOL else ()
+
+    def in_float32(self) -> Op:
+        return replace(self, dtype=FLOAT32)
 
     def numpy(self, *arrays: np.ndarray) -> Any:
         return self.function.numpy(*arrays)

@@ -1,7 +1,8 @@
 """`Trace`: the builder under a user's function, with what only tracing needs."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from fuser_dist.errors import TraceError, user_line
@@ -33,6 +34,16 @@ class Trace(Builder):
     def caller_line(self) -> str:
         """The line of the user's program that applies the current op."""
         return self.recorded_line or user_line()
+
+    @contextmanager
+    def narrowing_sums(self, narrow: bool) -> Iterator[None]:
+        """With `narrow`, the sums of the ops in the block may cross ranks in half precision."""
+        outer = self.scope.narrow_sums
+        self.scope = self.scope._replace(narrow_sums=outer or narrow)
+        try:
+            yield
+        finally:
+            self.scope = self.scope._replace(narrow_sums=outer)
 
     def emit(
         self, op: Op, *inputs: Tensor, shardings: Sequence[Sharding | None] | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fuser_dist.ir.domains import Domains
+from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Target
@@ -21,6 +22,7 @@ class CollectiveSummary:
     kind: str
     mesh_axes: tuple[str, ...]
     nbytes: int
+    dtype: DType  # of the elements that it moves or combines
     chunks: int
     cause: str
     line: str

@@ -15,9 +15,10 @@ def summarize_collectives(program: Fusion, rank: int) -> dict[Node | None, Colle
         whole, chunks = (node.op.whole, node.op.chunks) if isinstance(node.op, Chunk) else (node, 1)
         if isinstance(op := whole.op, Communicating):
             if whole not in shared:
-                nbytes = op.nbytes(node.inputs[0].dtype)
+                dtype = node.inputs[0].dtype
                 shared[whole] = CollectiveSummary(
-                    op.routine, op.mesh_axes, nbytes, chunks, op.cause, node.line, op.group(rank)
+                    *(op.routine, op.mesh_axes, op.nbytes(dtype), dtype),
+                    *(chunks, op.cause, node.line, op.group(rank)),
                 )
             found[node] = shared[whole]
     return found

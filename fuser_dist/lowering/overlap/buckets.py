@@ -1,5 +1,6 @@
 """Lets small all-reduces of gradients share one call."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -19,7 +20,11 @@ _FULL = 8  # times the size of the largest member
 
 @dataclass(frozen=True)
 class Bucket(Communicating):
-    """The all-reduces `members`, on one buffer that the operands' producers write."""
+    """The all-reduces `members`, on one buffer that the operands' producers write.
+
+    Each has room for its largest shard. NCCL orders a sum by its place in the buffer and by the
+    buffer's length, so if those differed between groups, replicas would differ in their last bits.
+    """
 
     members: tuple[Collective, ...] = field(repr=False)
 
@@ -34,12 +39,17 @@ class Bucket(Communicating):
         assert mesh is not None
         if shard.rank not in mesh:
             return [absent(tensor.dtype) for tensor in inputs]
-        whole = join([ops.reshape(TensorView(tensor), (tensor.size,)) for tensor in inputs])
+        rooms = [math.prod(member.source.largest_shape()) for member in self.members]
+        parts = []
+        for tensor, room in zip(inputs, rooms, strict=True):
+            parts.append(ops.reshape(TensorView(tensor), (tensor.size,)))
+            parts += [ops.zeros(room - tensor.size, tensor.dtype)] if room > tensor.size else []
+        whole = join(parts)
         group = mesh.group(shard.rank, self.mesh_axes)
         if whole.size:
             whole = apply(Transfer(self.routine, (whole.shape,), whole.dtype, group), whole)
         results, start = [], 0
-        for tensor in inputs:
+        for tensor, room in zip(inputs, rooms, strict=True):
             part = narrow(whole, 0, start, start + tensor.size)
             part = (
                 ops.reshape(part, tensor.shape)
@@ -47,7 +57,7 @@ class Bucket(Communicating):
                 else ops.zeros(tensor.shape, part.dtype)
             )
             results.append(part.tensor)
-            start += tensor.size
+            start += room
         return results
 
 

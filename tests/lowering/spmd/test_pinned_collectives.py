@@ -63,12 +63,14 @@ def test_stored_weights_are_gathered_for_each_use(spec):
     assert both_ways(mlp, *operands) == ([gather] * 2, [gather, scatter] * 2)
 
 
-def test_stored_weights_travel_after_a_narrowing_cast():
+@pytest.mark.parametrize("narrow_sums", [False, True])
+def test_stored_weights_travel_after_a_narrowing_cast(narrow_sums):
+    @fuser.jit(narrow_sums=narrow_sums)
     def f(x, *weights):
         return mlp(x, *(ops.astype(weight, BF16) for weight in weights))
 
     x, spec = array((TOKENS, HIDDEN), ("x", None), dtype=BF16), (Stored("x"), None)
-    gather, scatter = ("allgather", X, WEIGHT // 2), ("reduce_scatter", X, WEIGHT // 2)
+    gather, scatter = ("allgather", X, WEIGHT // 2), ("reduce_scatter", X, WEIGHT >> narrow_sums)
     wanted = ([gather] * 2, [gather, scatter] * 2)
     assert both_ways(f, x, array(UP.shape, spec), array(DOWN.shape, spec)) == wanted
 
