@@ -14,7 +14,7 @@ from fuser_dist.codegen.values import (
     stored_type,
     value_type,
 )
-from fuser_dist.ir.dtypes import HALVES, INT32, INT64, DType, compute_dtype
+from fuser_dist.ir.dtypes import INT32, INT64, NARROW_FLOATS, DType, compute_dtype
 from fuser_dist.ir.index import ZERO, Atom, Digit, Index, Var, dot
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Tensor
@@ -222,7 +222,7 @@ class Indexer(Values):
         return self.make(template, ctype, *operands)
 
     def rounded(self, value: Value, dtype: DType) -> Value:
-        if dtype not in HALVES or (value.exact_in is not None and value.exact_in == dtype):
+        if dtype not in NARROW_FLOATS or (value.exact_in is not None and value.exact_in == dtype):
             return value
         result = self.make(f"Format<{dtype.name}>::rounded({{0}})", "float", value)
         result.exact_in, result.unrounded = dtype, value

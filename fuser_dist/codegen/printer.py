@@ -14,6 +14,7 @@ from fuser_dist.mesh.parallel_type import ParallelType
 
 # The headers beyond the first three, each with the calls that show a need for it.
 _HEADERS = {
+    "float8": ("float8_",),
     "random": ("philox(",),
     "reduce": ("over_lanes<", "over_y<", "over_team<", "_row<", "WARP"),
     "whole_axis": ("_row<",),
@@ -95,11 +96,12 @@ class Printer:
         cluster, resident = nest.cluster, nest.resident
         indexer, body = self.indexer, "\n  ".join(self._scopes[0].lines)
         block = nest.extent(ParallelType.TIDx), nest.extent(ParallelType.TIDy)
-        extra = [name for name, calls in _HEADERS.items() if any(call in body for call in calls)]
         signed, unsigned = ("int64", "uint64") if indexer.needs_wide_index else ("int", "uint32")
         bounds = f"__launch_bounds__({block[0] * block[1]}{f', {resident}' * bool(resident)})"
         bounds += f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
         parameters = ",\n    ".join(declaration for declaration, _ in indexer.parameters)
+        own = parameters + body
+        extra = [name for name, calls in _HEADERS.items() if any(call in own for call in calls)]
         name = f"{scheduler}_kernel"
         source = "\n".join(
             [

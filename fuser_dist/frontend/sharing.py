@@ -10,7 +10,7 @@ from fuser_dist.errors import ShapeError, ShardingError, TraceError, public
 from fuser_dist.frontend.array import ShardedArray, Storage, owned_index, owned_slices
 from fuser_dist.frontend.array_type import array_type, plain_type
 from fuser_dist.frontend.session import Session, current_session
-from fuser_dist.ir.dtypes import as_dtype
+from fuser_dist.ir.dtypes import FLOAT8S, UINT8, as_dtype
 from fuser_dist.ir.factors import Shape
 from fuser_dist.lowering.local.localize import local_shape
 from fuser_dist.mesh.device_mesh import DeviceMesh
@@ -64,6 +64,8 @@ def from_local(
     given = np.empty(0, as_dtype(dtype)) if local is None else local
     block = backend.adopt(given if is_array(given) else on_host(given, "local"))
     have = block.layout.shape
+    if dtype is not None and block.dtype == UINT8 and as_dtype(dtype) in FLOAT8S:
+        block = block._replace(dtype=as_dtype(dtype))  # as `.local` gives them on a GPU
     if dtype is not None and as_dtype(dtype) != block.dtype:
         raise ShapeError(f"from_local: local is {block.dtype}, but dtype is {as_dtype(dtype)}")
     shape = _even_shape(have, mesh, spec) if shape is None else as_shape(shape)

@@ -16,14 +16,19 @@ INT8: DType = np.dtype(np.int8)
 UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 HALVES = frozenset((FLOAT16, BFLOAT16))
-FLOATS = HALVES | {FLOAT32, FLOAT64}
-ALL = (BOOL, INT8, UINT8, INT32, INT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+FLOAT8S = frozenset((E4M3, E5M2))
+NARROW_FLOATS = HALVES | FLOAT8S  # only for storage: arithmetic on them runs in float32
+FLOATS = NARROW_FLOATS | {FLOAT32, FLOAT64}
+ALL = (BOOL, INT8, UINT8, INT32, INT64, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+LARGEST_E4M3 = 448.0  # it has no infinity
 
 
 def as_dtype(value: Any, what: str = "dtype") -> DType:
@@ -39,7 +44,7 @@ def as_dtype(value: Any, what: str = "dtype") -> DType:
 
 def compute_dtype(dtype: DType) -> DType:
     """What arithmetic on `dtype` runs in."""
-    return FLOAT32 if dtype in HALVES else dtype
+    return FLOAT32 if dtype in NARROW_FLOATS else dtype
 
 
 def _category(dtype: DType) -> int:
@@ -67,7 +72,8 @@ def identity(combine: str, dtype: DType) -> bool | int | float:
     if combine in ("sum", "prod"):
         return int(combine == "prod")
     if dtype in FLOATS:
-        return -np.inf if combine == "max" else np.inf
+        most = LARGEST_E4M3 if dtype == E4M3 else np.inf
+        return -most if combine == "max" else most
     if dtype == BOOL:
         return combine == "min"
     return int(np.iinfo(dtype).min if combine == "max" else np.iinfo(dtype).max)

@@ -154,7 +154,7 @@ def _tensor(array: ShardedArray, dtype: DataType) -> Any:
     if local is None:
         shape, own = array.type.sharding.largest_shape(), nvfuser_dtype_to_torch_dtype(dtype)
         return torch.empty(shape, dtype=own, device=backend_device())
-    tensor = as_tensor(local)
+    tensor = as_tensor(local, array.dtype)
     return tensor.view(torch.uint64) if dtype is DataType.UInt64 else tensor
 
 

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 
 from fuser_dist.errors import ShapeError
-from fuser_dist.ir.dtypes import BOOL, FLOAT32, FLOATS, DType, as_dtype, compute_dtype
+from fuser_dist.ir.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT8S,
+    FLOAT32,
+    FLOATS,
+    DType,
+    as_dtype,
+    compute_dtype,
+)
 from fuser_dist.ir.factors import Factor, Rule, Shape, dims
 from fuser_dist.ir.library import LibraryOp, product_seconds
 from fuser_dist.ir.nodes import Op, Tensor, Type
@@ -103,6 +112,9 @@ def contract(
     a, b = promoted(a, b)
     if a.dtype == BOOL:
         raise ShapeError("a matrix product is not defined for bool")
+    if a.dtype in FLOAT8S:  # bfloat16 holds them exactly, and has a GEMM
+        out_dtype = a.dtype if out_dtype is None else out_dtype
+        a, b = astype(a, BFLOAT16), astype(b, BFLOAT16)
     dtype = a.dtype if out_dtype is None else as_dtype(out_dtype, "out_dtype")
     # Accumulate in the wider of the two; GEMMs widen from half precision to float32 themselves.
     widens = (dtype in FLOATS, dtype.itemsize) > (a.dtype in FLOATS, a.dtype.itemsize)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from fuser_dist.errors import ShapeError
-from fuser_dist.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, DType
+from fuser_dist.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, NARROW_FLOATS, DType
 from fuser_dist.ir.index import Index
 from fuser_dist.ir.nodes import Node, Reader, Tensor
 from fuser_dist.ops.pointwise import (
@@ -270,7 +270,7 @@ class NextAfter(Broadcasting):
         return np.nextafter(*(array.astype(self.dtype) for array in arrays))
 
     def element(self, reader: Reader, node: Node, index: Sequence[Index]) -> Any:
-        call = f"next_half<{self.dtype.name}>" if self.dtype in HALVES else "nextafter"
+        call = f"next_narrow<{self.dtype.name}>" if self.dtype in NARROW_FLOATS else "nextafter"
         return reader.compute(call + "({0}, {1})", self.dtype, *self.operands(reader, node, index))
 
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:

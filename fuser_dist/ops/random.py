@@ -5,10 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from fuser_dist.errors import ShapeError
-from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, as_dtype
+from fuser_dist.ir.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    NARROW_FLOATS,
+    DType,
+    as_dtype,
+)
 from fuser_dist.ir.index import Index
 from fuser_dist.ir.nodes import Node, Reader, Tensor
 from fuser_dist.mesh.device_mesh import DeviceMesh
@@ -113,16 +123,16 @@ def dropout(x: Operand, p: Operand, seed: Operand) -> TensorView:
 
 def _fraction(shape: Any, seed: Operand, dtype: DType, what: str) -> TensorView:
     """Uniform in [0, 1), with no more bits than `dtype` holds, so that none rounds to 1."""
-    digits = {FLOAT16: 11, BFLOAT16: 8, FLOAT32: 24, FLOAT64: 48}
-    if dtype not in digits:
+    if dtype not in FLOATS:
         raise ShapeError(f"{what}: dtype must be a floating type, got {dtype.name}")
+    digits = min(ml_dtypes.finfo(dtype).nmant + 1, 48)
     key, position = as_seed(seed, what), flat_positions(as_shape(shape))
     bits = apply(RandomBits(24), key, new_stream(), position)
     if dtype == FLOAT64:
         bits = astype(bits, INT64) << 24 | apply(RandomBits(24), key, new_stream(), position)
     elif dtype != FLOAT32:
-        bits = bits >> 24 - digits[dtype]
-    return astype(bits, dtype) * 2.0 ** -digits[dtype]
+        bits = bits >> 24 - digits
+    return astype(bits, dtype) * 2.0**-digits
 
 
 def uniform(
@@ -145,6 +155,6 @@ def normal(
     spec: SpecLike = None,
 ) -> TensorView:
     dtype = as_dtype(dtype)
-    wide = FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
+    wide = FLOAT32 if dtype in NARROW_FLOATS else dtype
     radius, angle = (_fraction(shape, seed, wide, "normal") for _ in range(2))
     return placed(astype(sqrt(-2 * log(1 - radius)) * cos(2 * math.pi * angle), dtype), mesh, spec)

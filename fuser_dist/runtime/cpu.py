@@ -13,7 +13,7 @@ import numpy as np
 from fuser_dist.collectives.communicator import Communicator, Intent
 from fuser_dist.collectives.host import start_on_host
 from fuser_dist.errors import FuserError
-from fuser_dist.ir.dtypes import HALVES, DType, compute_dtype
+from fuser_dist.ir.dtypes import NARROW_FLOATS, DType, compute_dtype
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Tensor
 from fuser_dist.ir.target import Target
@@ -197,4 +197,5 @@ def _widened(array: Any, tensor: Tensor) -> np.ndarray:
 
 
 def _rounded(array: np.ndarray, tensor: Tensor) -> np.ndarray:
-    return _widened(array.astype(tensor.dtype), tensor) if tensor.dtype in HALVES else array
+    is_narrow = tensor.dtype in NARROW_FLOATS
+    return _widened(array.astype(tensor.dtype), tensor) if is_narrow else array

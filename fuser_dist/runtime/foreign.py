@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from fuser_dist.errors import ShapeError
-from fuser_dist.ir.dtypes import BFLOAT16, as_dtype
+from fuser_dist.ir.dtypes import BFLOAT16, E4M3, E5M2, DType, as_dtype
 
 _HOST_DEVICES = (1, 3)  # DLPack's plain and pinned host memory
+_EXTENDED = {f"torch.{dtype.name}": dtype for dtype in (BFLOAT16, E4M3, E5M2)}
 
 
 def is_array(value: Any) -> bool:
@@ -23,6 +24,19 @@ def detached(array: Any) -> Any:
     return array.detach() if hasattr(array, "detach") else array
 
 
+def as_bits(tensor: Any) -> tuple[Any, DType | None]:
+    """A PyTorch tensor of a dtype from `ml_dtypes` as integers on the same memory, and that dtype.
+
+    DLPack carries none of them to NumPy, and no 8-bit one to CuPy. Other arrays get None.
+    """
+    dtype = _EXTENDED.get(str(getattr(tensor, "dtype", None)))
+    if dtype is None:
+        return tensor, None
+    import torch  # it is loaded, since this is one of its tensors
+
+    return tensor.view(torch.uint8 if dtype.itemsize == 1 else torch.int16), dtype
+
+
 def on_host(array: Any, what: str = "the array") -> np.ndarray:
     """A NumPy array of a supported dtype, on the same memory if that is the host's."""
     if hasattr(array, "filled"):
@@ -36,10 +50,6 @@ def on_host(array: Any, what: str = "the array") -> np.ndarray:
 
 def _as_numpy(array: Any) -> np.ndarray:
     if hasattr(array, "detach"):
-        import torch  # it is loaded, since this is one of its tensors
-
-        tensor = array.detach().cpu()
-        if tensor.dtype == torch.bfloat16:  # NumPy's DLPack lacks it
-            return np.asarray(tensor.view(torch.int16).numpy().view(BFLOAT16))
-        array = tensor.numpy()
+        tensor, dtype = as_bits(array.detach().cpu())
+        array = tensor.numpy() if dtype is None else tensor.numpy().view(dtype)
     return np.asarray(array.get() if is_on_gpu(array) and hasattr(array, "get") else array)

@@ -11,7 +11,7 @@ from fuser_dist.frontend.array import ShardedArray, Storage
 from fuser_dist.frontend.array_type import ArrayType
 from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.sharing import from_local, replicated
-from fuser_dist.ir.dtypes import BFLOAT16
+from fuser_dist.ir.dtypes import BFLOAT16, FLOAT8S, DType
 from fuser_dist.ir.factors import Shape
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import Spec
@@ -71,10 +71,14 @@ def borrowed(
 def local_tensor(array: ShardedArray) -> Any:
     """This rank's part, on the same memory. Outside the mesh it is empty."""
     local = array.local
-    return as_tensor(np.empty(0, array.dtype) if local is None else local)
+    return as_tensor(np.empty(0, array.dtype) if local is None else local, array.dtype)
 
 
-def as_tensor(data: Any) -> Any:
+def as_tensor(data: Any, dtype: DType | None = None) -> Any:
+    """`dtype` is what a CuPy array of bytes stands for."""
+    dtype = data.dtype if dtype is None else dtype
+    if dtype in FLOAT8S:
+        return as_tensor(data.view(np.uint8)).view(getattr(torch, dtype.name))
     if not isinstance(data, np.ndarray):
         return torch.from_dlpack(data)
     if data.dtype == BFLOAT16:  # NumPy's DLPack lacks it

@@ -57,11 +57,11 @@ DEVICE bool invert(bool x) { return !x; }
 template <typename T> DEVICE T shift_left(T x, T n) { return uint64(n) < 8 * sizeof(T) ? T(uint64(x) << n) : 0; }
 template <typename T> DEVICE T shift_right(T x, T n) { return uint64(n) < 8 * sizeof(T) ? x >> n : -(x < 0); }
 
-template <typename Half> DEVICE float next_half(float from, float to) {
+template <typename T> DEVICE float next_narrow(float from, float to) {
   if (from != from || to != to || from == to) return from == to ? to : from + to;
-  const uint32 bits = Format<Half>::template join<uint32>(&from, 1);
-  const uint32 next = from == 0 ? (to < 0) << 15 | 1 : (from < to) == (from > 0) ? bits + 1 : bits - 1;
-  return Format<Half>::get(next, 0);
+  const uint32 bits = Format<T>::template join<uint32>(&from, 1);
+  const uint32 next = from == 0 ? (to < 0) << (8 * sizeof(T) - 1) | 1 : (from < to) == (from > 0) ? bits + 1 : bits - 1;
+  return Format<T>::get(next, 0);
 }
 
 // Integers in the order of the floats, with NaN on top.

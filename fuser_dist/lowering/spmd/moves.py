@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fuser_dist import ops
-from fuser_dist.ir.dtypes import FLOATS, DType, compute_dtype
+from fuser_dist.ir.dtypes import FLOAT8S, FLOAT32, FLOATS, DType, compute_dtype
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.fusion import current_builder
 from fuser_dist.ir.nodes import Kind, Op, Shard, Tensor, Type
@@ -171,6 +171,8 @@ class Collective(Communicating):
 
     def _call(self, x: TensorView, shape: Shape, group: tuple[int, ...]) -> TensorView:
         combine = self.source.combine if self.source.pending != self.target.pending else "sum"
+        if x.dtype in FLOAT8S and self.source.pending != self.target.pending:
+            return ops.astype(self._call(ops.astype(x, FLOAT32), shape, group), x.dtype)
         if combine not in ("max", "min") or x.dtype not in FLOATS:
             return apply(Transfer(self.routine, (shape,), x.dtype, group, combine), x)
         sign = 1 if combine == "max" else -1

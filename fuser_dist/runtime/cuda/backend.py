@@ -19,7 +19,7 @@ from fuser_dist.runtime.cuda.executable import CudaExecutable
 from fuser_dist.runtime.cuda.gpu import Gpu
 from fuser_dist.runtime.cuda.stopwatch import Stopwatch
 from fuser_dist.runtime.cuda.transports import copy
-from fuser_dist.runtime.foreign import detached, is_on_gpu, on_host
+from fuser_dist.runtime.foreign import as_bits, detached, is_on_gpu, on_host
 
 
 class CudaBackend(Gpu):
@@ -28,11 +28,13 @@ class CudaBackend(Gpu):
         return Stopwatch(self._occupier, self.synchronize)
 
     def adopt(self, array: Any) -> Block:
+        meant = None
         if not isinstance(array, cupy.ndarray):
             if not is_on_gpu(array):
                 return self.upload(on_host(array))
-            array = cupy.from_dlpack(detached(array))
-        dtype = as_dtype(array.dtype, "the dtype of the array")
+            bits, meant = as_bits(detached(array))
+            array = cupy.from_dlpack(bits)
+        dtype = as_dtype(array.dtype if meant is None else meant, "the dtype of the array")
         if array.size and array.device.id != self.device:
             raise BackendError(
                 f"the array is on GPU {array.device.id}, but this rank uses GPU {self.device}"

@@ -13,6 +13,7 @@ from cupy.cuda import nvtx, runtime
 
 from fuser_dist.collectives.communicator import Communicator
 from fuser_dist.errors import BackendError
+from fuser_dist.ir.dtypes import FLOAT8S, UINT8
 from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Target
 from fuser_dist.plan.steps import Kernel, Step, step_name
@@ -116,18 +117,17 @@ class Gpu:
         return block
 
     def array(self, block: Block) -> Any:
-        """A CuPy array on the same memory."""
+        """A CuPy array on the same memory. CuPy has no 8-bit floats, so it gets their bytes."""
         layout, size = block.layout, block.dtype.itemsize
+        dtype = UINT8 if block.dtype in FLOAT8S else block.dtype
         if 0 in layout.shape:
-            return cupy.empty(layout.shape, block.dtype)
+            return cupy.empty(layout.shape, dtype)
         low, high = layout.span
         memory = cupy.cuda.UnownedMemory(
             block.base + low * size, (high - low) * size, block.owner, self.device
         )
         first = cupy.cuda.MemoryPointer(memory, (layout.offset - low) * size)
-        return cupy.ndarray(
-            layout.shape, block.dtype, first, tuple(s * size for s in layout.strides)
-        )
+        return cupy.ndarray(layout.shape, dtype, first, tuple(s * size for s in layout.strides))
 
     def synchronize(self) -> None:
         try:

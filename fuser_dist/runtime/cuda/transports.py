@@ -27,6 +27,7 @@ _NCCL_TYPES = {
     dtypes.INT8: 0,
     dtypes.UINT8: _BYTE,
     dtypes.BOOL: _BYTE,
+    **dict.fromkeys(dtypes.FLOAT8S, _BYTE),  # they are widened for a reduction
     dtypes.INT32: 2,
     dtypes.INT64: 4,
     dtypes.FLOAT16: 6,
