@@ -9,6 +9,7 @@ from fuser_dist.ops import placement as placement
 from fuser_dist.ops import pointwise as pointwise
 from fuser_dist.ops.attending import attention
 from fuser_dist.ops.contraction import linear, matmul
+from fuser_dist.ops.convolution import conv, conv_transpose
 from fuser_dist.ops.creation import (
     arange,
     full,
@@ -158,6 +159,8 @@ __all__ = [
     "clip",
     "concat",
     "conj",
+    "conv",
+    "conv_transpose",
     "copysign",
     "cos",
     "cosh",

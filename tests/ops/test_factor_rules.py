@@ -45,6 +45,7 @@ CALLS = [
 OTHERS = [
     lambda x, y, i: apply(OrderKey(), x),
     lambda x, y, i: ops.gelu(x, "tanh"),
+    lambda x, y, i: ops.conv(x, x[:, :, :3], stride=2, padding=1),
     lambda x, y, i: ops.attention(x, x[:1], x[1:], True, dropout_p=0.5, seed=3),
     lambda x, y, i: ops.attention(x, x[:1], x[1:], dropout_p=0.5, seed=3),
 ]
