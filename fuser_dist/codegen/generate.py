@@ -8,7 +8,17 @@ from fuser_dist.codegen.acceptance import Refusal
 from fuser_dist.codegen.launch import Code
 from fuser_dist.codegen.loop_nest import device_axes
 from fuser_dist.codegen.problem import Problem
-from fuser_dist.codegen.schedulers import by_hand, greedy, pointwise, rows, scatter, transpose
+from fuser_dist.codegen.schedulers import (
+    by_hand,
+    greedy,
+    matmul,
+    pointwise,
+    rows,
+    scatter,
+    transpose,
+)
+from fuser_dist.codegen.schedulers.matmul_form import Form, find_form
+from fuser_dist.codegen.schedulers.matmul_tiles import Tiling, choose_tiling
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.errors import warn
 from fuser_dist.ir.layout import Layout
@@ -50,6 +60,23 @@ def _tiling(keyed: _Keyed) -> transpose.Tiling | None:
     return transpose.find_tiling(keyed.problem)
 
 
+def matmul_choice(problem: Problem) -> tuple[Form, Tiling]:
+    """For a segment that starts with a product. Raises `Refusal` if it cannot be one kernel."""
+    choice = _matmul_choice(_keyed(problem))
+    if isinstance(choice, str):
+        raise Refusal(choice)
+    return choice
+
+
+@lru_cache(maxsize=2048)
+def _matmul_choice(keyed: _Keyed) -> tuple[Form, Tiling] | str:
+    try:
+        form = find_form(keyed.problem)
+        return form, choose_tiling(form, keyed.problem.target)
+    except Refusal as refusal:
+        return str(refusal)
+
+
 def generate(problem: Problem) -> Code:
     for node in problem.segment.roots:
         if node.op.hand_schedule:
@@ -64,6 +91,9 @@ def generate(problem: Problem) -> Code:
 def _generate(keyed: _Keyed) -> Code:
     """Schedulers estimate their small arrays. Where that falls short, they are promised less."""
     problem, limit = keyed.problem, keyed.problem.target.shared_bytes
+    if problem.segment.scheduler == "matmul":
+        choice = matmul_choice(problem)
+        return matmul.lower(problem, *choice, matmul.schedule(problem, *choice))
     if problem.segment.scheduler == "pointwise":
         if tiling := _tiling(keyed):
             return transpose.lower(problem, tiling, transpose.schedule(problem, tiling))

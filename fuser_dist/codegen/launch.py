@@ -15,6 +15,16 @@ class Pointer(NamedTuple):
     offset: int
 
 
+class TensorMap(NamedTuple):
+    """Describes a tensor to the copy engine. All four axes are listed from the contiguous one."""
+
+    start: Pointer
+    dtype: DType
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of all axes but the first
+    box: tuple[int, ...]  # what one instruction moves
+
+
 class Number(NamedTuple):
     value: int
     dtype: DType
@@ -39,7 +49,7 @@ class Workers(NamedTuple):
     dtype: DType = INT32
 
 
-Argument: TypeAlias = Pointer | Number | Constant | Report | Workers
+Argument: TypeAlias = Pointer | TensorMap | Number | Constant | Report | Workers
 
 
 @dataclass(frozen=True, eq=False)

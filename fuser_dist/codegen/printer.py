@@ -40,6 +40,7 @@ class Printer:
         self.shared_bytes = 0
         self._scopes = [_Scope(frozenset())]
         self._count = 0
+        self._included: dict[str, None] = {}
 
     def fresh(self, prefix: str) -> str:
         self._count += 1
@@ -62,8 +63,13 @@ class Printer:
         with self.scope(loop, [variable]):
             yield
 
-    def shared(self, ctype: str, nbytes: int) -> str:
+    def include(self, source: str) -> None:
+        """Puts a header or a declaration before the kernel, once."""
+        self._included[source] = None
+
+    def shared(self, ctype: str, nbytes: int, alignment: int = VECTOR_BYTES) -> str:
         """The name of a new array in shared memory."""
+        self.shared_bytes += -self.shared_bytes % alignment
         name = self.fresh("s")
         self._scopes[0].lines.insert(
             0, f"{ctype}* const {name} = ({ctype}*)(shared_memory() + {self.shared_bytes});"
@@ -108,6 +114,7 @@ class Printer:
                 *map(header, ("device", "packs", "math", *extra)),
                 f"typedef {signed} index_t;\ntypedef {unsigned} uindex_t;",
                 f"constexpr bool ONCE = {str(indexer.reads_once).lower()};\n",
+                *self._included,
                 f'extern "C" __global__ void {bounds} {name}(',
                 f"    {parameters}) {{\n  {body}\n}}\n",
             ]

@@ -24,6 +24,7 @@ from fuser_dist.lowering.local.finalize import Schedule, finalize
 from fuser_dist.lowering.local.layouts import Arrangement
 from fuser_dist.lowering.local.libraries import choose_libraries
 from fuser_dist.lowering.local.localize import localize
+from fuser_dist.lowering.local.products import generate_products
 from fuser_dist.lowering.local.segmenter import segment
 from fuser_dist.lowering.local.summaries import summarize_collectives
 from fuser_dist.lowering.memory.addresses import plan_memory
@@ -148,7 +149,7 @@ def plan_rank(
         arrangement.place_of(t) or arrangement.ensure_place(t) for t in arrangement.fusion.outputs
     ]
 
-    work = make_steps(segment(arrangement, target), arrangement)
+    work = generate_products(make_steps(segment(arrangement, target), arrangement), target)
     work = overwrite_donated(work, {results[o]: inputs[i] for o, i in donations.items()})
     results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
     steps = insert_waits(schedule_kernels(save_memory(work), target), bool(program.overlap))

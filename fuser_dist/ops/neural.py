@@ -34,6 +34,8 @@ _CUBIC = _LINEAR * 0.044715
 class TanhGelu(Broadcasting):
     """Stays one node until a GEMM has had the chance to take it as its epilogue."""
 
+    CUDA = f"{{0}} * logistic({{0}} * ({_LINEAR}f + {_CUBIC}f * ({{0}} * {{0}})))"
+
     @property
     def cost(self) -> int:
         return 16

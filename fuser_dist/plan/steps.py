@@ -38,8 +38,8 @@ class Kernel:
 
     @property
     def call(self) -> LibraryOp | None:
-        """Its op, unless it runs a segment."""
-        op = self.work.op if isinstance(self.work, Node) else None
+        """Its library op. A `matmul` segment starts with one, and other segments have none."""
+        op = self.nodes[0].op
         return op if isinstance(op, LibraryOp) else None
 
     @property

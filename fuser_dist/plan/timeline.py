@@ -41,7 +41,7 @@ def _seconds(kernel: Kernel, previous: Step | None, rates: Rates) -> float:
     if isinstance(previous, Kernel) and previous.work is kernel.work:
         return kernel_seconds(moved_bytes(kernel.scratch), rates)  # it finishes a reduction
     shapes = [place.layout.shape for place in kernel.reads]
-    arithmetic = arithmetic_seconds(kernel.nodes[-1], shapes, rates)
+    arithmetic = arithmetic_seconds(kernel.nodes[0], shapes, rates)
     # A kernel may read only a slice of a large operand.
     largest = max((t.size for node in kernel.nodes for t in node.outputs), default=0)
     read = sum(

@@ -1,5 +1,6 @@
 import pytest
 
+from fuser_dist.runtime import nvrtc
 from tests.emulation import emulate
 from tests.support import BACKEND
 
@@ -18,3 +19,9 @@ def generated_source_runs(monkeypatch):
     cupy.cuda.set_allocator(None)
     yield
     cupy.cuda.set_allocator(pooled)
+
+
+@pytest.fixture(autouse=True)
+def waits_end(monkeypatch):
+    """A tile kernel that would hang the GPU traps instead."""
+    monkeypatch.setattr(nvrtc, "OPTIONS", (*nvrtc.OPTIONS, "-DMOST_POLLS=4000000"))

@@ -39,11 +39,16 @@ def _built(source, *options):
     return str(path)
 
 
+def _read(*names):
+    return "".join((HERE / name).read_text() for name in names)
+
+
 @cache
 def _program(source, name):
-    fibers = _built((HERE / "fibers.cpp").read_text(), "-O1", "-c")
+    tiles = "struct alignas(64) TensorMap" in source
+    fibers = _built(_read("fibers.cpp", *["tiles.h", "tiles.cpp"] * tiles), "-O2", "-c")
     entry = f"void enter_kernel(const char* words) {{ invoke({name}, words); }}"
-    whole = (HERE / "host.h").read_text() + source + entry
+    whole = _read("host.h", *["tiles.h"] * tiles) + source + entry
     return _built(whole, "-fsanitize=address", "--param=asan-stack=0", fibers)
 
 
@@ -89,7 +94,7 @@ class EmulatedExecutable(CpuExecutable):
             checks.append(node)
             return [bad_index.ctypes.data, len(checks)]
 
-        arguments, pointers = bind(kernel, self.workers, report)
+        arguments, pointers, maps = bind(kernel, self.workers, report)
         regions = _regions([*arrays, bad_index])
 
         def relative(inside, address):
@@ -101,7 +106,7 @@ class EmulatedExecutable(CpuExecutable):
             for argument in arguments
             for i, word in enumerate(argument)
         ]
-        for word, (place, offset) in pointers:
+        for word, (place, offset) in pointers + [(word, own.start) for word, own in maps]:
             first, skipped = arrays[place].ctypes.data, kernel.places[place].layout.offset
             words[word] = relative(first, first - skipped * arrays[place].itemsize + offset)
         self.workers = launch.grid[0] // launch.cluster

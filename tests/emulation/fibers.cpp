@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 struct Coordinates { unsigned x, y; };
@@ -15,13 +16,14 @@ void enter_kernel(const char* words);
 
 namespace {
 struct Copy { void* to; const void* from; int bytes, group; };
-struct Barrier { int expected, arrived; long round; };
-struct Warp { Barrier barrier; unsigned long long words[2][32]; };
+struct Meeting { int expected, arrived; long round; };
+struct Warp { Meeting barrier; unsigned long long words[2][32]; };
 struct Fiber {
   void* resume[5];
   bool started, done, met;
-  Barrier* waits_at;
-  long waits_for;
+  bool (*may_go_on)(void* subject, long value);  // what it waits for, if anything
+  void* subject;
+  long value;
   int groups;
   std::vector<Copy> copies;
 };
@@ -30,32 +32,37 @@ constexpr size_t STACK = 256 << 10;
 void* scheduler[5];
 std::vector<Fiber> fibers;
 std::vector<Warp> warps;
-std::vector<Barrier> blocks;
+std::vector<Meeting> blocks;  // 16 for each, of which the first is __syncthreads
 std::vector<char*> shared;
 std::vector<long long> words;
-Barrier cluster, announced;
+Meeting cluster, announced;
 int current, threads;
+long shared_size;
 
-__attribute__((noinline)) void jump(void** to) { __builtin_longjmp(to, 1); }
-__attribute__((noinline)) void switch_to(void** from, void** to) {
+__attribute__((noipa)) void jump(void** to) { __builtin_longjmp(to, 1); }
+__attribute__((noipa)) void switch_to(void** from, void** to) {
   if (!__builtin_setjmp(from)) jump(to);
 }
-__attribute__((noinline)) void begin(ucontext_t* context) {
+__attribute__((noipa)) void begin(ucontext_t* context) {
   if (!__builtin_setjmp(scheduler)) setcontext(context);
 }
 
-void release(Barrier& barrier) {
+void release(Meeting& barrier) {
   if (barrier.arrived && barrier.arrived >= barrier.expected) barrier.arrived = 0, ++barrier.round;
 }
 
-void await(Barrier& barrier, long round) {
+void wait_until(bool (*may_go_on)(void*, long), void* subject, long value) {
   Fiber& fiber = fibers[current];
-  fiber.waits_at = &barrier, fiber.waits_for = round;
-  if (barrier.round < round) switch_to(fiber.resume, scheduler);
-  fiber.waits_at = nullptr;
+  fiber.may_go_on = may_go_on, fiber.subject = subject, fiber.value = value;
+  if (!may_go_on(subject, value)) switch_to(fiber.resume, scheduler);
+  fiber.may_go_on = nullptr;
 }
 
-void pass(Barrier& barrier) {
+void await(Meeting& barrier, long round) {
+  wait_until([](void* own, long round) { return ((Meeting*)own)->round >= round; }, &barrier, round);
+}
+
+void pass(Meeting& barrier) {
   const long round = barrier.round + 1;
   ++barrier.arrived;
   release(barrier);
@@ -73,6 +80,12 @@ void live() {
 // A block's last warp may lack threads. It then never gets past a shuffle.
 Warp& own_warp() { return warps[current / threads * ((threads + 31) / 32) + current % threads / 32]; }
 
+Meeting& numbered(int number, int expected) {
+  Meeting& barrier = blocks.at(current / threads * 16 + number);
+  barrier.expected = expected;
+  return barrier;
+}
+
 long long next_number() {
   long long number;
   if (fread(&number, sizeof number, 1, stdin) != 1) abort();
@@ -80,7 +93,7 @@ long long next_number() {
 }
 }  // namespace
 
-void fail(const char* why) {
+[[noreturn]] void fail(const char* why) {
   fprintf(stderr, "%s in block %u, thread (%u, %u)\n", why, blockIdx.x, threadIdx.x, threadIdx.y);
   _Exit(1);
 }
@@ -89,9 +102,11 @@ char* shared_memory_of(int block) {
   if (!fibers[current].met) fail("another block is reached before the cluster has met");
   return shared.at(block);
 }
-void __syncthreads() { pass(blocks[current / threads]); }
+void __syncthreads() { pass(numbered(0, threads)); }
+void sync_some(int number, int count) { pass(numbered(number, count)); }
+void signal_some(int number, int count) { ++numbered(number, count).arrived, release(numbered(number, count)); }
 void __syncwarp() { pass(own_warp().barrier); }
-void sync_cluster() { pass(cluster); }
+void sync_cluster() { pass(cluster), fibers[current].met = true; }
 void announce_to_cluster() { ++announced.arrived, release(announced); }
 void meet_cluster() { await(announced, 1), fibers[current].met = true; }
 
@@ -116,7 +131,7 @@ void finish_copies(int left) {
 
 static void run_cluster(unsigned first, int size, size_t shared_bytes, char* stacks) {
   cluster = announced = {size * threads};
-  blocks.assign(size, {threads});
+  blocks.assign(size * 16, {});
   warps.assign(size * ((threads + 31) / 32), {{32}});
   for (char* memory : shared) memset(memory, 0xff, shared_bytes);
   for (Fiber& fiber : fibers) fiber.done = fiber.met = false;
@@ -126,7 +141,7 @@ static void run_cluster(unsigned first, int size, size_t shared_bytes, char* sta
     for (int turn = 0; turn < count; ++turn) {
       current = first / size % 2 ? turn : count - 1 - turn;
       Fiber& fiber = fibers[current];
-      if (fiber.done || (fiber.waits_at && fiber.waits_at->round < fiber.waits_for)) continue;
+      if (fiber.done || (fiber.may_go_on && !fiber.may_go_on(fiber.subject, fiber.value))) continue;
       blockIdx.x = first + current / threads;
       threadIdx = {current % threads % blockDim.x, current % threads / blockDim.x};
       if (fiber.started) {
@@ -149,7 +164,7 @@ int main() {
   gridDim = {unsigned(next_number()), unsigned(next_number())};
   blockDim = {unsigned(next_number()), unsigned(next_number())};
   const long long size = next_number(), shared_bytes = next_number();
-  threads = blockDim.x * blockDim.y;
+  threads = blockDim.x * blockDim.y, shared_size = shared_bytes;
   if (threads > 1024 || gridDim.y > 65535) fail("a launch that no GPU takes");
 
   struct Region { char* start; size_t bytes; };

@@ -8,7 +8,7 @@ typedef unsigned int uint32;
 #define METHOD __device__ __forceinline__
 
 DEVICE char* shared_memory() {
-  extern __shared__ __align__(16) char memory[];
+  extern __shared__ __align__(1024) char memory[];  // as tiles need it
   return memory;
 }
 

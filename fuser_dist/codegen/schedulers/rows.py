@@ -6,7 +6,7 @@ them. So every sum has a fixed order.
 
 from collections.abc import Mapping
 
-from fuser_dist.codegen.launch import Code
+from fuser_dist.codegen.launch import Code, Launch
 from fuser_dist.codegen.loop_nest import LoopNest
 from fuser_dist.codegen.patterns import Pattern
 from fuser_dist.codegen.problem import Problem
@@ -30,12 +30,22 @@ def lower(problem: Problem, nest: LoopNest) -> Code:
     if not first.unfinished:
         return Code((launch,))
     count, length = first.partial_shape
-    space = (count, False), (length, True)
     partials = {total.node: problem.first_scratch + i for i, total in enumerate(first.unfinished)}
-    finishing = _schedule(problem, space, partials, nest.persistent)
-    second = RowKernel(problem, space, finishing, partials, nest.persistent)
     scratch = tuple((count * length, total.dtype) for total in first.unfinished)
-    return Code((launch, second.launch("reduction")), scratch)
+    return Code((launch, finish(problem, count, length, partials, nest.persistent)), scratch)
+
+
+def finish(
+    problem: Problem,
+    count: int,
+    length: int,
+    partials: Mapping[Node, int],
+    after_workers: bool = False,
+) -> Launch:
+    """The second kernel. `partials` has the place of each reduction's `count` by `length` sums."""
+    space = (count, False), (length, True)
+    nest = _schedule(problem, space, partials, after_workers)
+    return RowKernel(problem, space, nest, partials, after_workers).launch("reduction")
 
 
 def _schedule(

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from fuser_dist import ops
+from fuser_dist.codegen.product_op import ProductOp
 from fuser_dist.ir.dtypes import FLOATS, HALVES, DType
 from fuser_dist.ir.factors import Shape
+from fuser_dist.ir.index import Index
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.library import LibraryOp, product_seconds
-from fuser_dist.ir.nodes import Kind, Node, Op, Tensor, Type
+from fuser_dist.ir.nodes import Kind, Node, Op, Reader, Tensor, Type
 from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.local.offers import Offer, Surroundings
 from fuser_dist.ops.contraction import Contract
@@ -27,12 +29,11 @@ _ALIGNMENT = 16  # bytes, of all that a GEMM with an epilogue touches
 
 
 @dataclass(frozen=True)
-class Gemm(LibraryOp):
+class Gemm(ProductOp):
     """[b,m,k] by [b,k,n], plus a bias [n], then GELU. `keeps_input` also gives GELU's input."""
 
     library = "cublaslt"
     can_spare = True
-    dtype: DType
     bias: bool = False
     gelu: bool = False
     keeps_input: bool = False
@@ -47,9 +48,16 @@ class Gemm(LibraryOp):
         result = TanhGelu().numpy(product) if self.gelu else product
         return (result, product) if self.keeps_input else result
 
-    @property
-    def scheduler(self) -> str:
-        return "matmul"
+    def results(
+        self, reader: Reader, node: Node, index: Sequence[Index], product: Any
+    ) -> Sequence[Any]:
+        if self.bias:
+            bias = reader.read(node.inputs[2], index[2:])
+            product = reader.compute("{0} + {1}", self.dtype, product, bias)
+        if not self.gelu:
+            return [product]
+        result = reader.compute(TanhGelu.CUDA, self.dtype, reader.rounded(product, self.dtype))
+        return [result, product][: 1 + self.keeps_input]
 
     def arithmetic_seconds(self, shapes: Sequence[Shape], dtype: DType, rates: Rates) -> float:
         return product_seconds(math.prod(shapes[0]) * shapes[1][2], dtype, rates)

@@ -1,5 +1,6 @@
 """Generated kernels: compiled side by side, loaded once, and launched on a run's addresses."""
 
+import ctypes
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Target
 from fuser_dist.plan.steps import Kernel
 from fuser_dist.runtime.cuda.driver import Function, Launcher
+from fuser_dist.runtime.cuda.tensor_maps import EncodedMap
 from fuser_dist.runtime.kernel_arguments import bind
 from fuser_dist.runtime.nvrtc import compile_source
 
@@ -69,7 +71,7 @@ class GeneratedCall:
             fitting -= math.ceil(fitting * kernel.spare_multiprocessors / target.multiprocessors)
             self.workers = max(1, min(self.workers, fitting))
         self.checks = any(isinstance(argument, Report) for argument in launch.arguments)
-        arguments, pointers = bind(kernel, workers_before, report)
+        arguments, pointers, maps = bind(kernel, workers_before, report)
         grid = self.workers * launch.cluster, launch.grid[1]
         self._launcher = Launcher(function, grid, launch.block, arguments)
         buffers = [place.buffer for place in kernel.places]
@@ -77,9 +79,16 @@ class GeneratedCall:
             (word, buffers[place].slot, buffers[place].start + offset)
             for word, (place, offset) in pointers
         ]
+        self._maps = []
+        for word, described in maps:
+            encoded = EncodedMap(described, ctypes.addressof(self._launcher.words) + 8 * word)
+            place, offset = described.start
+            self._maps.append((encoded, buffers[place].slot, buffers[place].start + offset))
 
     def __call__(self, slots: Sequence[int], workspace: int, stream: int) -> None:
         words = self._launcher.words
         for word, slot, offset in self._pointers:
             words[word] = slots[slot] + offset
+        for encoded, slot, offset in self._maps:
+            encoded.point_at(slots[slot] + offset)
         self._launcher(stream)

@@ -1,0 +1,152 @@
+// What the warp groups of a `matmul` kernel hand to each other, and the order of its tiles.
+constexpr int STEP_TERMS = 64;  // of the sum, in one stage: a slab's row of halves
+
+// One block's piece of work. It sums `steps` stages from term `first_term` on.
+struct Tile {
+  int batch, row, column;  // of its corner in the result
+  int row_end;             // the rows from here on are not its own
+  int a_batch, b_batch;    // the third coordinate in each operand's tensor map
+  int first_term, steps;
+};
+
+// Tiles of HEIGHT by WIDTH go down a band of rows, then across, and back across in the next band.
+// So those that run at once form a rough square, and find most of their operands in the L2 cache.
+template <int HEIGHT, int WIDTH>
+DEVICE void place_in_bands(Tile& tile, uint32 number, uint32 row_tiles, uint32 column_tiles, uint32 band) {
+  const uint32 bands_before = number / (band * column_tiles), top = bands_before * band;
+  const uint32 inside = number - top * column_tiles, height = row_tiles - top < band ? row_tiles - top : band;
+  const uint32 across = inside / height;
+  tile.row += (top + inside % height) * HEIGHT;
+  tile.column += (bands_before % 2 ? column_tiles - 1 - across : across) * WIDTH;
+}
+
+// Tile `number` of a batch of whole products.
+template <int HEIGHT, int WIDTH> DEVICE Tile dense_tile(uint32 number, int rows, int columns, int terms, int band) {
+  const uint32 row_tiles = (rows + HEIGHT - 1) / HEIGHT, column_tiles = (columns + WIDTH - 1) / WIDTH;
+  const int batch = number / (row_tiles * column_tiles);
+  Tile tile = {batch, 0, 0, rows, batch, batch, 0, (terms + STEP_TERMS - 1) / STEP_TERMS};
+  place_in_bands<HEIGHT, WIDTH>(tile, number % (row_tiles * column_tiles), row_tiles, column_tiles, band);
+  return tile;
+}
+
+// A block's shared memory. The loader fills a ring of stages with slabs of both operands. Two warp
+// groups multiply half of the rows each, and leave the tile in `result`. The epilogue works on that
+// while they multiply the next tile. Each thread has a `Pipeline` of its own, with its positions.
+template <typename T, typename Result, int ROWS, int COLUMNS, int STAGES, int CLUSTER> struct Pipeline {
+  static constexpr int A_BYTES = ROWS * SLAB_ROW_BYTES, STAGE_BYTES = (ROWS + COLUMNS) * SLAB_ROW_BYTES;
+  static constexpr int PITCH = COLUMNS + 8;  // spreads the rows of `result` over the banks
+  static constexpr int STRIPS = ROWS / 128;  // of 64 rows, for each warp group
+  // One instruction's operands must fit the 128 registers with which each of 512 threads starts.
+  static constexpr int PIECES = COLUMNS > 192 ? 2 : 1, PIECE = COLUMNS / PIECES;
+  static constexpr int SQUARE_BYTES = 64 * SLAB_ROW_BYTES;
+
+  char* stages;
+  Result* result;
+  Barrier* barriers;  // 2 * STAGES + 2
+  Ring<STAGES> ring;
+  int tile_parity = 0;
+
+  METHOD Barrier* loaded(int stage) const { return barriers + stage; }
+  METHOD Barrier* consumed(int stage) const { return barriers + STAGES + stage; }
+  METHOD Barrier* result_written() const { return barriers + 2 * STAGES; }
+  METHOD Barrier* result_read() const { return barriers + 2 * STAGES + 1; }
+
+  // All threads call these two. No block may leave while another still signals to it.
+  METHOD void start() const {
+    if (threadIdx.x == 0 && threadIdx.y == 0) {
+      for (int stage = 0; stage < STAGES; ++stage) init_barrier(loaded(stage), 1), init_barrier(consumed(stage), 8 * CLUSTER);
+      init_barrier(result_written(), 8), init_barrier(result_read(), 4);
+      publish_barriers();
+    }
+    if constexpr (CLUSTER > 1) sync_cluster();
+    else __syncthreads();
+  }
+  METHOD void finish() const {
+    if constexpr (CLUSTER > 1) sync_cluster();
+  }
+
+  // The loader's next stage, once it is free in all blocks of the cluster.
+  struct Stage { char* slabs; Barrier* barrier; };
+  METHOD Stage claim() {
+    const Stage stage = {stages + ring.stage * STAGE_BYTES, loaded(ring.stage)};
+    wait_for(consumed(ring.stage), ring.parity ^ 1);
+    arrive_expecting(stage.barrier, STAGE_BYTES);
+    ring.advance();
+    return stage;
+  }
+
+  // Multiplies the upper or the lower `half` of one tile.
+  template <bool A_TRANSPOSED, bool B_TRANSPOSED> METHOD void multiply_tile(int half, int steps) {
+    constexpr int A_NEXT = A_TRANSPOSED ? 16 * SLAB_ROW_BYTES : 32, B_NEXT = B_TRANSPOSED ? 16 * SLAB_ROW_BYTES : 32;
+    const uint64 first_a = describe(stages + half * STRIPS * SQUARE_BYTES, SQUARE_BYTES);
+    const uint64 first_b = describe(stages + A_BYTES, SQUARE_BYTES);
+    float sums[STRIPS * PIECES][PIECE / 2];
+    if (steps > 0) {
+      int previous = 0;
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+        const uint64 a = first_a + ring.stage * (STAGE_BYTES / 16), b = first_b + ring.stage * (STAGE_BYTES / 16);
+        wait_for(loaded(ring.stage), ring.parity);
+        open_products();
+#pragma unroll
+        for (int part = 0; part < STEP_TERMS / 16; ++part) {
+#pragma unroll
+          for (int i = 0; i < STRIPS * PIECES; ++i)
+            multiply<T, A_TRANSPOSED, B_TRANSPOSED>(sums[i], a + (i / PIECES * SQUARE_BYTES + part * A_NEXT) / 16,
+                                                    b + (i % PIECES * PIECE * SLAB_ROW_BYTES + part * B_NEXT) / 16,
+                                                    step > 0 || part > 0);
+        }
+        close_products();
+        wait_for_products<1>();
+        if (step > 0) release(previous);
+        previous = ring.stage;
+        ring.advance();
+      }
+      wait_for_products<0>();
+      release(previous);
+#pragma unroll
+      for (int i = 0; i < STRIPS * PIECES; ++i) pin(sums[i]);
+      hand_over(half, [&](int strip, int i) { return sums[strip * PIECES + i / (PIECE / 2)][i % (PIECE / 2)]; });
+    } else {
+      hand_over(half, [](int, int) { return 0.0f; });
+    }
+  }
+
+  METHOD void release(int stage) const {
+    const int lane = threadIdx.x % 32;
+    if (CLUSTER == 1 && lane == 0) arrive(consumed(stage));
+    if (CLUSTER > 1 && lane < CLUSTER) arrive_in_block(consumed(stage), lane);
+  }
+
+  template <typename Sum> METHOD void hand_over(int half, Sum sum) {
+    const int lane = threadIdx.x % 32;
+    wait_for(result_read(), tile_parity ^ 1);
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      Result* const rows = result + ((half * STRIPS + strip) * 64 + threadIdx.x / 32 * 16) * PITCH;
+#pragma unroll
+      for (int column = 0; column < COLUMNS; column += 16) {
+        float own[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) own[i] = sum(strip, column / 2 + i);
+        if constexpr (sizeof(Result) == 2) {
+          store_fragment(rows + lane % 16 * PITCH + lane / 16 * 8 + column, Pack<Result, 8>::of(own).words);
+        } else {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) store<2>(rows + (lane / 4 + i % 2 * 8) * PITCH + i / 2 * 8 + lane % 4 * 2 + column, own + 2 * i);
+        }
+      }
+    }
+    pass_on(result_written());
+  }
+
+  // The epilogue of each tile lies between these two.
+  METHOD void wait_for_result() const { wait_for(result_written(), tile_parity); }
+  METHOD void free_result() { pass_on(result_read()); }
+
+  METHOD void pass_on(Barrier* barrier) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive(barrier);
+    tile_parity ^= 1;
+  }
+};

@@ -1,0 +1,98 @@
+"""A generated product's tile, from a model of its waves. Nothing is timed, so replicas agree."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from fuser_dist.codegen.acceptance import Refusal
+from fuser_dist.codegen.schedulers.matmul_form import Form
+from fuser_dist.codegen.sweep import ceil_div
+from fuser_dist.codegen.tile_instructions import SLAB_ROW_BYTES
+from fuser_dist.ir.target import Target
+
+STEP_TERMS = 64
+RESULT_PADDING = 8  # elements in each row, as in product.cuh
+_MOST_SUMS = 256 * 144  # of one tile, which all stay in registers
+_FEWEST_STAGES, _MOST_STAGES = 3, 8
+_BARRIER_BYTES = 256
+
+
+class Tiling(NamedTuple):
+    """A block's tile, whose `columns` count all panels. A cluster has `down` by `across` tiles."""
+
+    rows: int
+    columns: int
+    down: int
+    across: int
+    stages: int
+
+    @property
+    def cluster(self) -> int:
+        return self.down * self.across
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) * SLAB_ROW_BYTES
+
+    def result_bytes(self, form: Form) -> int:
+        return self.rows * (self.columns + RESULT_PADDING) * form.dtype.itemsize
+
+    def extents(self, form: Form) -> tuple[int, int]:
+        """The rows and the columns of the form that one cluster covers."""
+        return self.rows * self.down, self.columns // form.panels * self.across
+
+    def counts(self, form: Form) -> tuple[int, int]:
+        """How many clusters' tiles go down one matrix, and across it."""
+        height, width = self.extents(form)
+        return ceil_div(form.rows, height), ceil_div(form.columns, width)
+
+    def band(self, form: Form, target: Target) -> int:
+        """How many tiles go down a band, for those that run at once to form a square."""
+        down, across = self.counts(form)
+        workers = max(target.multiprocessors // self.cluster, 1)
+        square = math.sqrt(workers * self.columns * self.across / (self.rows * self.down))
+        return ceil_div(down, max(round(down / max(square, workers / across)), 1))
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}"
+
+
+def table_bytes(form: Form) -> int:
+    """Of `Groups` in groups.cuh."""
+    return 16 * (form.groups + 1) * bool(form.grouped_axis)
+
+
+def candidates(form: Form, target: Target) -> Iterator[Tiling]:
+    """A transposed operand comes in slabs of 64 columns."""
+    step = form.panels * (64 if form.b.transposed else 16)
+    clusters = [(1, 1), (2, 1), (1, 2)][: 3 if target.multiprocessors > 1 else 1]
+    for rows, columns, (down, across) in product((128, 256), range(64, 257, 16), clusters):
+        tiling = Tiling(rows, columns, down, across, 0)
+        room = target.shared_bytes - tiling.result_bytes(form) - table_bytes(form) - _BARRIER_BYTES
+        stages = min(room // tiling.stage_bytes, _MOST_STAGES)
+        if columns % step == 0 and rows * columns <= _MOST_SUMS and stages >= _FEWEST_STAGES:
+            yield tiling._replace(stages=stages)
+
+
+def seconds(form: Form, tiling: Tiling, target: Target) -> float:
+    """The time of all waves. It is counted in sums: what the tensor cores do in that time."""
+    rows, columns = tiling.rows, tiling.columns
+    down, across = tiling.counts(form)
+    steps = float(ceil_div(form.terms, STEP_TERMS))
+    if form.grouped_axis == "m":  # each group's last tile is half empty, on average
+        down += form.groups // 2
+    if form.grouped_axis == "k":
+        steps = steps / form.groups + 0.5
+    waves = ceil_div(form.batch * down * across, target.multiprocessors // tiling.cluster)
+    fetched = rows / tiling.across + columns / tiling.down
+    step = max(rows * columns + 12 * (rows + columns) + 8 * fetched, 100 * fetched)
+    sums = waves * (steps * step + 0.8 * rows * columns)
+    return sums * STEP_TERMS * 2 * target.multiprocessors / target.rates.half_flops / 1.16
+
+
+def choose_tiling(form: Form, target: Target) -> Tiling:
+    best = min(candidates(form, target), key=lambda own: seconds(form, own, target), default=None)
+    if best is None:
+        raise Refusal("no tile fits the shared memory")
+    return best
