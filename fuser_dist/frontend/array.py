@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fuser_dist.collectives.communicator import CALL, Intent
-from fuser_dist.errors import FuserError, ShapeError, TraceError
+from fuser_dist.errors import CallError, FuserError, ShapeError, TraceError
 from fuser_dist.frontend.array_type import ArrayType, array_type
 from fuser_dist.frontend.session import Session
 from fuser_dist.ir.dtypes import DType
@@ -116,8 +116,24 @@ class ShardedArray:
             raise ShapeError(f"item needs one element, but the array has the shape {self.shape}")
         return self.gather().item()
 
-    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
-        raise TraceError("a ShardedArray is not a NumPy array: use .gather() or .local")
+    __array_priority__ = 100  # so that `array * sharded` comes here
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """A copy of a replicated array. One rank alone may ask, so it never communicates."""
+        session, sharding = self.storage.session, self.type.sharding
+        if sharding.cut_axes or not sharding.holds(session.world.rank):
+            raise TraceError(
+                f"this rank does not hold the whole of {self}, so NumPy cannot read it: "
+                "call .gather() on every rank, or use .local"
+            )
+        if copy is False:
+            raise ValueError("NumPy reads a ShardedArray by a copy: .local gives a view")
+        return np.asarray(session.backend.download(self.block), dtype)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise CallError("a 0-d array has no length")
+        return self.shape[0]
 
     def __iter__(self) -> Iterator[TensorView]:
         return iter(_traced(self))

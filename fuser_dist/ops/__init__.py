@@ -1,12 +1,28 @@
 """The ops. Each takes any sharding of its operands and gives the single-device answer."""
 
+import math
 from inspect import isfunction
 
 from fuser_dist.errors import public
+from fuser_dist.ir import dtypes
 from fuser_dist.ops import creation as creation
 from fuser_dist.ops import hand_schedule as hand_schedule
 from fuser_dist.ops import placement as placement
 from fuser_dist.ops import pointwise as pointwise
+from fuser_dist.ops import subscripts as subscripts
+from fuser_dist.ops.accumulations import count_nonzero, cumulative_prod, diff, logsumexp
+from fuser_dist.ops.arranging import (
+    broadcast_arrays,
+    broadcast_shapes,
+    diagonal,
+    flip,
+    repeat,
+    roll,
+    split,
+    swapaxes,
+    tile,
+    unstack,
+)
 from fuser_dist.ops.attending import attention
 from fuser_dist.ops.contraction import linear, matmul
 from fuser_dist.ops.convolution import conv, conv_transpose
@@ -21,6 +37,7 @@ from fuser_dist.ops.creation import (
     zeros,
     zeros_like,
 )
+from fuser_dist.ops.data_types import NamespaceInfo, can_cast, finfo, iinfo, isdtype, result_type
 from fuser_dist.ops.elementwise import (
     abs,
     acos,
@@ -95,6 +112,7 @@ from fuser_dist.ops.elementwise import (
     trunc,
     where,
 )
+from fuser_dist.ops.grids import asarray, empty, empty_like, eye, from_dlpack, linspace, meshgrid
 from fuser_dist.ops.grouped import grouped_mm
 from fuser_dist.ops.indexing import (
     dynamic_slice,
@@ -116,8 +134,18 @@ from fuser_dist.ops.neural import (
 )
 from fuser_dist.ops.placement import reshard
 from fuser_dist.ops.pointwise import astype, stop_gradient
+from fuser_dist.ops.products import dot, einsum, tensordot, vecdot
 from fuser_dist.ops.random import dropout, normal, uniform
 from fuser_dist.ops.reduction import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from fuser_dist.ops.searching import (
+    isin,
+    nonzero,
+    searchsorted,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from fuser_dist.ops.shape import (
     broadcast_to,
     expand_dims,
@@ -127,8 +155,9 @@ from fuser_dist.ops.shape import (
     reshape,
     squeeze,
 )
-from fuser_dist.ops.slicing import concat, getitem, pad, stack
+from fuser_dist.ops.slicing import concat, pad, stack
 from fuser_dist.ops.sorting import argsort, cumulative_sum, sort, topk
+from fuser_dist.ops.subscripts import getitem
 
 __all__ = [
     "abs",
@@ -141,6 +170,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "asarray",
     "asin",
     "asinh",
     "astype",
@@ -154,7 +184,10 @@ __all__ = [
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
+    "can_cast",
     "ceil",
     "clip",
     "concat",
@@ -164,20 +197,32 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "count_nonzero",
     "cross_entropy",
+    "cumulative_prod",
     "cumulative_sum",
+    "diagonal",
+    "diff",
     "divide",
+    "dot",
     "dropout",
     "dynamic_slice",
     "dynamic_update_slice",
+    "einsum",
     "embedding",
+    "empty",
+    "empty_like",
     "equal",
     "erf",
     "exp",
     "expand_dims",
     "expm1",
+    "eye",
+    "finfo",
+    "flip",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "gelu",
@@ -186,14 +231,18 @@ __all__ = [
     "greater_equal",
     "grouped_mm",
     "hypot",
+    "iinfo",
     "imag",
+    "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "layer_norm",
     "less",
     "less_equal",
     "linear",
+    "linspace",
     "log",
     "log1p",
     "log2",
@@ -204,17 +253,20 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsumexp",
     "matmul",
     "matrix_transpose",
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "min",
     "minimum",
     "moveaxis",
     "multiply",
     "negative",
     "nextafter",
+    "nonzero",
     "normal",
     "not_equal",
     "ones",
@@ -228,13 +280,17 @@ __all__ = [
     "reciprocal",
     "relu",
     "remainder",
+    "repeat",
     "reshape",
     "reshard",
+    "result_type",
     "rms_norm",
+    "roll",
     "round",
     "rsqrt",
     "scatter",
     "scatter_add",
+    "searchsorted",
     "sigmoid",
     "sign",
     "signbit",
@@ -243,6 +299,7 @@ __all__ = [
     "sinh",
     "softmax",
     "sort",
+    "split",
     "sqrt",
     "square",
     "squeeze",
@@ -251,19 +308,34 @@ __all__ = [
     "stop_gradient",
     "subtract",
     "sum",
+    "swapaxes",
     "take",
     "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
+    "tile",
     "topk",
     "tril",
     "triu",
     "trunc",
     "uniform",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+    "unstack",
     "var",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",
 ]
 
 globals().update({name: public(op) for name in __all__ if isfunction(op := globals()[name])})
+
+# The standard's constants and dtypes. `import *` leaves them out, since one would hide `bool`.
+e, inf, nan, newaxis, pi = math.e, math.inf, math.nan, None, math.pi
+globals().update({dtype.name: dtype for dtype in dtypes.ALL})
+__array_api_version__ = "2024.12"
+__array_namespace_info__ = NamespaceInfo

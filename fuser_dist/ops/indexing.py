@@ -53,6 +53,11 @@ def _local_index(index: Tensor, blocks: np.ndarray, extent: int) -> Tensor:
     view = TensorView(index)
     if len(blocks) == 1:
         return index if blocks[0, 1] - blocks[0, 0] == extent else (view - int(blocks[0, 0])).tensor
+    lengths, periods = set(np.diff(blocks).flat), set(np.diff(blocks[:, 0]).flat)
+    if len(lengths) == len(periods) == 1:
+        # Merged axes give many evenly spaced blocks, for which a table would be huge.
+        length, period, at = int(lengths.pop()), int(periods.pop()), view - int(blocks[0, 0])
+        return where(at % period < length, at // period * length + at % period, -1).tensor
     owned = positions(blocks)
     lookup = np.zeros(extent, np.int64)
     lookup[owned] = np.arange(len(owned)) + 1
@@ -197,7 +202,7 @@ def checked(index: Operand, extent: int, what: str, wrap: bool = False) -> Tenso
     return apply(CheckIndex(what, extent, wrap), as_index(index, what))
 
 
-def _take(x: TensorView, index: TensorView, axis: int) -> TensorView:
+def take_checked(x: TensorView, index: TensorView, axis: int) -> TensorView:
     """`x` with `axis` replaced by the axes of `index`."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     picks = index.shape or (1,)
@@ -209,7 +214,7 @@ def _take(x: TensorView, index: TensorView, axis: int) -> TensorView:
 def take(x: Operand, indices: Operand, axis: int | None = None) -> TensorView:
     x = as_view(x) if axis is not None else reshape(x, -1)
     axis = as_axis(0 if axis is None else axis, x.ndim, "take")
-    return _take(x, checked(indices, x.shape[axis], "take", wrap=True), axis)
+    return take_checked(x, checked(indices, x.shape[axis], "take", wrap=True), axis)
 
 
 def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> TensorView:
@@ -227,7 +232,7 @@ def embedding(ids: Operand, table: Operand) -> TensorView:
     rows = as_view(table)
     if rows.ndim != 2:
         raise ShapeError(f"embedding: table must have 2 axes, got the shape {rows.shape}")
-    return _take(rows, checked(ids, rows.shape[0], "embedding"), 0)
+    return take_checked(rows, checked(ids, rows.shape[0], "embedding"), 0)
 
 
 def _scatter_operands(

@@ -14,7 +14,7 @@ from fuser_dist.ir.index import Index
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Op, Reader, Shard, Tensor, Type
 from fuser_dist.mesh.cuts import count_before
-from fuser_dist.ops.arguments import as_axis, as_int, replaced
+from fuser_dist.ops.arguments import as_axis, replaced
 from fuser_dist.ops.pointwise import promoted
 from fuser_dist.ops.shape import View, expand_dims, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
@@ -101,11 +101,8 @@ class Subsample(View):
         return replaced(index, self.axis, index[self.axis] * self.step + self._picked(shape).start)
 
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
-        (g,), axis, step = cotangents, self.axis, abs(self.step)
-        spread = pad_axis(expand_dims(g, axis + 1), axis + 1, 0, step - 1)
-        spread = reshape(spread, replaced(g.shape, axis, g.shape[axis] * step))
-        spread = narrow(spread, axis, 0, inputs[0].shape[axis])
-        return [spread if self.step > 0 else apply(Subsample(axis, -1), spread)]
+        shape = inputs[0].shape
+        return [spread_range(cotangents[0], self.axis, self._picked(shape), shape[self.axis])]
 
     def view(self, layout: Layout) -> Layout | None:
         picked = self._picked(layout.shape)
@@ -164,60 +161,26 @@ def narrow(x: TensorView, axis: int, start: int, stop: int) -> TensorView:
     return x if stop - start == x.shape[axis] else apply(Slice(axis, start, stop), x)
 
 
-def getitem(x: TensorView, key: Any) -> TensorView:
-    """Integers, slices, None and one ellipsis, as in NumPy; an integer may be traced, and one
-    index may be an integer tensor.
-    """
-    x = as_view(x)
-    keys = list(key) if isinstance(key, tuple) else [key]
-    named = sum(k is not None and k is not Ellipsis for k in keys)
-    dots = [i for i, k in enumerate(keys) if k is Ellipsis]
-    if named > x.ndim or len(dots) > 1:
-        raise ShapeError(f"too many indices, {key!r}, for a tensor of shape {x.shape}")
-    at = dots[0] if dots else len(keys)
-    keys[at : at + 1] = [slice(None)] * (x.ndim - named)
-    keys = [as_view(k) if isinstance(k, np.ndarray | list) else k for k in keys]
-    picks = [i for i, k in enumerate(keys) if k is not None and not isinstance(k, slice)]
-    tensors = [i for i in picks if isinstance(keys[i], TensorView) and keys[i].ndim]
-    if tensors and (tensors[1:] or picks[-1] - picks[0] >= len(picks)):
-        raise ShapeError(
-            "one index tensor is allowed, with any integers right next to it: use ops.take for more"
-        )
-
-    shape, axis, taken_axis = [], 0, 0
-    for i, k in enumerate(keys):
-        if k is None:
-            shape.append(1)
-            continue
-        extent = x.shape[axis]
-        if i in tensors:
-            taken_axis = len(shape)
-            shape.append(extent)
-        elif isinstance(k, slice):
-            x = _slice_axis(x, axis, k)
-            shape.append(x.shape[axis])
-        elif isinstance(k, TensorView):
-            x = ops.take(x, reshape(k, 1), axis)
-        else:
-            position = as_int(k, "an index")
-            if isinstance(k, bool) or not -extent <= position < extent:
-                raise ShapeError(f"index {k} is out of range for axis {axis} of extent {extent}")
-            x = narrow(x, axis, position % extent, position % extent + 1)
-        axis += 1
-    x = reshape(x, shape)
-    return ops.take(x, keys[tensors[0]], taken_axis) if tensors else x
-
-
-def _slice_axis(x: TensorView, axis: int, key: slice) -> TensorView:
-    ends = [None if n is None else as_int(n, "a slice") for n in (key.start, key.stop, key.step)]
-    if ends[2] == 0:
-        raise ShapeError("the step of a slice must not be 0")
-    picked = range(x.shape[axis])[slice(*ends)]
+def pick_range(x: TensorView, axis: int, picked: range) -> TensorView:
     if not picked:
         return narrow(x, axis, 0, 0)
     low, high = sorted((picked[0], picked[-1]))
     x = narrow(x, axis, low, high + 1)
     return x if picked.step == 1 or low == high else apply(Subsample(axis, picked.step), x)
+
+
+def spread_range(x: TensorView, axis: int, picked: range, extent: int) -> TensorView:
+    """Undoes `pick_range`, with zeros in the places that were not picked."""
+    if not picked:
+        return pad_axis(x, axis, 0, extent)
+    low, high = sorted((picked[0], picked[-1]))
+    if picked.step < 0 and low < high:
+        x = apply(Subsample(axis, -1), x)
+    if (step := abs(picked.step)) > 1 and low < high:
+        gapped = pad_axis(expand_dims(x, axis + 1), axis + 1, 0, step - 1)
+        x = reshape(gapped, replaced(x.shape, axis, len(picked) * step))
+        x = narrow(x, axis, 0, high + 1 - low)
+    return pad_axis(x, axis, low, extent - high - 1)
 
 
 def concat(arrays: Sequence[Operand], axis: int | None = 0) -> TensorView:

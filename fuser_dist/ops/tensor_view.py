@@ -15,6 +15,7 @@ from fuser_dist.ir.fusion import active_builder, current_builder
 from fuser_dist.ir.nodes import Op, Tensor
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import Spec, spell
+from fuser_dist.ops.methods import NumPyMethods
 from fuser_dist.ops.trace import Trace, current_trace
 
 # A TensorView, a number, or an array that the traced function closes over.
@@ -33,7 +34,7 @@ def _operator(name: str, swap: bool = False) -> Callable[..., "TensorView"]:
     return method
 
 
-class TensorView:
+class TensorView(NumPyMethods):
     """A tensor inside a jitted function, or a finalized one of a plan. Its shape is global."""
 
     __array_ufunc__ = None  # so that `array * view` comes here
@@ -135,10 +136,10 @@ class TensorView:
             "in static_argnames"
         )
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = _no_value
+    __bool__ = __int__ = __float__ = __index__ = __array__ = item = tolist = _no_value
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise TraceError("traced values are immutable: use ops.dynamic_update_slice or ops.where")
+        raise TraceError("traced values are immutable: write x = x.at[key].set(values)")
 
     if not TYPE_CHECKING:
 

@@ -109,8 +109,7 @@ def test_traced_integers_and_tensors_as_indices():
 
     picks = np.array([[0, -1], [2, 2]])
     check(f, f(X, 2, picks), X, 2, picks)
-    with pytest.raises(fuser.FuserError, match="one index tensor"):
-        fuser.jit(lambda x: x[0, :, picks])(X)
+    check(lambda x: x[0, :, picks], X[0, :, picks], X)
 
 
 def test_windows_are_moved_inside_and_count_from_the_end():
