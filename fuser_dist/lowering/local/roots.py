@@ -7,6 +7,7 @@ from fuser_dist.codegen.patterns import Pattern, compose, everywhere, operand_pa
 from fuser_dist.codegen.segment import Root
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.lowering.fusing import Role, role
 from fuser_dist.ops.shape import Reshape
 from fuser_dist.ops.slicing import Concat
 
@@ -56,12 +57,7 @@ def find_roots(
     order = {node: i for i, node in enumerate(fusion.nodes)}
     for node in filter(is_generated, fusion.nodes):
         result, own = node.outputs[0], _expression(node, inline)
-        is_root = (
-            result in places
-            or node.op.ends_kernel
-            or node.op.kind in (Kind.REDUCTION, Kind.CONSTRAINED)
-            or own.is_too_large
-        )
+        is_root = result in places or role(node) is Role.ROOT or own.is_too_large
         if not is_root and own.cost and node.op.kind is Kind.POINTWISE:
             shared = uses.get(result, 0) > 1 and (
                 own.cost > _WORTH_SHARING or _reads_more(result, own.leaves)

@@ -8,9 +8,8 @@ from scipy.sparse import csgraph, csr_array
 from fuser_dist.ir.fusion import Fusion, Rewriter, live_nodes, rewrite
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Target
+from fuser_dist.lowering.fusing import Forecast, viewed
 from fuser_dist.lowering.local.layouts import BARRIERS
-from fuser_dist.lowering.local.libraries import expected_offer
-from fuser_dist.lowering.local.offers import Surroundings
 from fuser_dist.lowering.spmd.moves import Communicating
 from fuser_dist.ops.autodiff import CheckpointEnd
 
@@ -25,8 +24,8 @@ def partition(fusion: Fusion) -> Fusion:
         phases.setdefault(node.scope.phase, []).append(node)
     if len(phases) < 2:
         return fusion
-    stored = _in_memory_anyway(fusion)
-    compared = {_viewed(node.inputs[0]) for node in fusion.nodes if node.op.needs_same_bits}
+    stored = Forecast(fusion, Target()).in_memory()
+    compared = {viewed(node.inputs[0]) for node in fusion.nodes if node.op.needs_same_bits}
     order = {node: i for i, node in enumerate(fusion.nodes)}
     with Rewriter(fusion) as rewriter:
         for phase, nodes in sorted(phases.items()):
@@ -73,43 +72,6 @@ def _ancestors(tensors: Iterable[Tensor], within: set[Node]) -> set[Node]:
     return found
 
 
-def _viewed(tensor: Tensor) -> Tensor:
-    while tensor.node and tensor.node.op.kind is Kind.VIEW:
-        tensor = tensor.node.inputs[0]
-    return tensor
-
-
-def _in_memory_anyway(fusion: Fusion) -> set[Tensor]:
-    """The tensors that are written to memory even if backward does not need them.
-
-    These are the program's inputs and outputs, what libraries and collectives read and write, and
-    what is computed before one of those and read after it. Saving them costs no extra write.
-    """
-    depth = dict.fromkeys(fusion.inputs, 0)  # how many barriers lie before a tensor
-    stored = {*fusion.inputs, *map(_viewed, fusion.outputs)}
-    for node in fusion.nodes:
-        barrier = node.op.kind in BARRIERS
-        level = max([depth[tensor] for tensor in node.inputs], default=0) + barrier
-        depth.update(dict.fromkeys(node.outputs, level))
-        if barrier:
-            stored.update(node.outputs)
-        for tensor in node.inputs:
-            if (
-                tensor.node
-                and tensor.node.scope.phase == node.scope.phase
-                and depth[tensor] < level
-            ):
-                if barrier or depth[tensor]:
-                    stored.add(_viewed(tensor))
-    # A GEMM that adds its own bias writes the sum, and never the bare product.
-    around = Surroundings(Target(), fusion.consumers_in_phase(), set(fusion.outputs))
-    for node in fusion.nodes:
-        if (offer := expected_offer(node, around)) and offer.at is not node:
-            stored.update(offer.at.outputs)
-            stored.discard(node.outputs[0])
-    return stored
-
-
 def _ends_checkpoint(tensor: Tensor) -> bool:
     """Whether it is a result of an outermost checkpoint, which backward may keep."""
     node = tensor.node
@@ -132,7 +94,7 @@ def _recomputed(late: Sequence[Node], stored: set[Tensor], compared: set[Tensor]
     )
     # If a library of this phase reads a tensor that is in memory already, recomputing the tensor
     # would only write it a second time.
-    kept = {_viewed(t) for node in late if node.op.kind in BARRIERS for t in node.inputs} & stored
+    kept = {viewed(t) for node in late if node.op.kind in BARRIERS for t in node.inputs} & stored
     kept |= compared
 
     def may_recompute(tensor: Tensor) -> bool:
