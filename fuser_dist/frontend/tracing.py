@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ class Tracer(Trace):
         self.types: list[ArrayType] = []
         self.names: list[str] = []
         self.captured: list[Any] = []
-        self._seen: dict[int, tuple[Any, TensorView]] = {}
+        self._seen: dict[object, tuple[Any, TensorView]] = {}
 
     def input(self, own: ArrayType, name: str) -> TensorView:
         sharding = own.sharding
@@ -70,16 +71,18 @@ class Tracer(Trace):
 
     def _capture(self, value: Any) -> TensorView:
         """An array that the function closes over. Plain data is fixed as it is now."""
-        if isinstance(value, ShardedArray | ArraySpec) and id(value) in self._seen:
-            return self._seen[id(value)][1]
+        key: object = id(value)
         if not isinstance(value, ShardedArray | ArraySpec):
             if not is_array(value) and not isinstance(value, list | tuple):
                 raise TraceError(f"an op takes tensors and numbers, got {value!r}")
             value = np.array(on_host(value, "a constant"), order="C")
+            key = value.shape, value.dtype, sha256(value.tobytes()).digest()  # equal ones share
+        if key in self._seen:
+            return self._seen[key][1]
         own = Described(value).type if isinstance(value, np.ndarray) else value.type
         view = self.input(own, f"captured array {len(self.captured)}")
         self.captured.append(value)
-        self._seen[id(value)] = value, view
+        self._seen[key] = value, view
         return view
 
     def arguments(self, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:

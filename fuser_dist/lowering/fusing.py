@@ -17,6 +17,8 @@ from fuser_dist.lowering.local.libraries import expected_offer
 from fuser_dist.lowering.local.offers import Surroundings
 from fuser_dist.lowering.overlap.chunks import Stack
 
+WORTH_FREEING = 1 << 16  # bytes. To free fewer, no kernel is split or kept from merging.
+
 
 class Role(Enum):
     FREE = "free"  # no work of its own: a view, a constant, or chunks that lie side by side

@@ -27,11 +27,13 @@ from fuser_dist.lowering.local.localize import localize
 from fuser_dist.lowering.local.products import generate_products
 from fuser_dist.lowering.local.segmenter import segment
 from fuser_dist.lowering.local.summaries import summarize_collectives
+from fuser_dist.lowering.memory.accumulation import accumulate
 from fuser_dist.lowering.memory.addresses import plan_memory
 from fuser_dist.lowering.memory.donation import has_own_addresses, overwrite_donated
 from fuser_dist.lowering.memory.reuse import save_memory
 from fuser_dist.lowering.overlap import choices
 from fuser_dist.lowering.overlap.chunks import unchunked
+from fuser_dist.lowering.spmd.merged_sums import merge_sums
 from fuser_dist.lowering.spmd.partition import partition
 from fuser_dist.lowering.spmd.reshard import reshard
 from fuser_dist.lowering.spmd.simplify import simplify
@@ -44,6 +46,7 @@ _STAGES = (
     "reshard",
     "sums",
     "partition",
+    "accumulate",
     "overlap",
     "localize",
     "libraries",
@@ -91,6 +94,7 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
     if not isinstance(overlap, int) or overlap < 0:
         raise TraceError(f"overlap must be True, False or a number of chunks, got {overlap!r}")
     dump("trace", fusion)
+    cotangents = {i for i, tensor in enumerate(fusion.inputs) if tensor.sharding is None}
     chunks = None if overlap is True else overlap
     overlapped = partial(choices.overlap, rates=current_rates(), chunks=chunks)
     return _run(
@@ -98,8 +102,9 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
         {
             "simplify": simplify,
             "reshard": reshard,
-            "sums": widen_sums,
+            "sums": lambda own: widen_sums(merge_sums(own)),
             "partition": partition,
+            "accumulate": partial(accumulate, late=cotangents),
             "overlap": overlapped if overlap else choices.without_streams,
         },
     )

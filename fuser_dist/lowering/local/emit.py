@@ -13,12 +13,15 @@ from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.ir.target import Target
 from fuser_dist.lowering.local.layouts import Arrangement
-from fuser_dist.plan.buffers import Place
+from fuser_dist.lowering.overlap.chunks import Chunk
+from fuser_dist.plan.buffers import Place, Role
 from fuser_dist.plan.steps import Kernel, Start, Step, Wait
 from fuser_dist.plan.timeline import timeline
 from fuser_dist.plan.transfer import Transfer
 
-_MOST_FLYING = 8  # a transfer keeps its buffers until it is waited for
+# A transfer keeps its buffers until it is waited for. So only this many fly at once,
+_MOST_FLYING = 8
+_BYTES_FLYING = 1 << 26  # and those before the last two keep no more bytes of operands than this
 
 
 def make_steps(work: Sequence[Segment | Node], arrangement: Arrangement) -> list[Kernel | Start]:
@@ -96,9 +99,20 @@ def insert_waits(steps: Sequence[Kernel | Start], overlap: bool) -> list[Step]:
         ]
         # Transfers end in order, so the earlier ones are waited for too.
         count = max([len(flying) - (_MOST_FLYING if overlap else 0), 0, *clashing])
+        while sum(map(_bytes_kept, flying[count:-2])) > _BYTES_FLYING:
+            count += 1
         result += [*map(Wait, flying[:count]), step]
         flying = flying[count:] + ([step] if isinstance(step, Start) else [])
     return result + [Wait(start) for start in flying]
+
+
+def _bytes_kept(start: Start) -> int:
+    """Of the temporaries that a transfer reads. An all-reduce works in place, and the chunks of a
+    pipeline together keep no more than their whole would."""
+    origin = start.transfer.origin
+    is_chunk = origin is not None and isinstance(origin.op, Chunk)
+    reads = () if is_chunk or start.transfer.routine == "allreduce" else start.reads
+    return sum(place.nbytes for place in reads if place.buffer.role is Role.TEMPORARY)
 
 
 def _touch(some: Sequence[Place], others: Sequence[Place]) -> bool:

@@ -11,11 +11,13 @@ from fuser_dist.codegen.patterns import everywhere
 from fuser_dist.codegen.segment import Frame, Root, Segment
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Target
+from fuser_dist.lowering.fusing import WORTH_FREEING, viewed
 from fuser_dist.lowering.local.layouts import BARRIERS, Arrangement
 from fuser_dist.lowering.local.roots import find_roots
 
 _SIBLINGS_TRIED = 4
 _MOST_HOISTED = 4
+_MOST_DELAY = 2  # barriers by which merging may put off a kernel that frees memory
 _SMALL = 1 << 16  # elements. Small groups merge last, lest they come between large ones.
 
 
@@ -31,6 +33,7 @@ class _Group:
     refusals: dict[str, None] = field(default_factory=dict)
     merged_into: "_Group | None" = None
     hoisted: int = 0  # how many groups were moved before it
+    frees: int | None = None  # the first epoch in which one of its roots could free memory
 
     def current(self) -> "_Group":
         group = self
@@ -62,6 +65,12 @@ def segment(arrangement: Arrangement, target: Target) -> list[Segment | Node]:
     groups: dict[Node, _Group] = {}
     sharing: dict[Tensor, list[_Group]] = {}  # the groups that read all of a tensor
     postponed: list[tuple[_Group, list[_Group]]] = []
+    last_read = {
+        viewed(tensor): node
+        for node in fusion.nodes
+        if node in roots or not is_generated(node)
+        for tensor in (roots[node].reads if node in roots else node.inputs)
+    }
     epoch = 0
     for node in fusion.nodes:
         root = roots.get(node)
@@ -78,6 +87,9 @@ def segment(arrangement: Arrangement, target: Target) -> list[Segment | Node]:
         if root is None or not node.outputs[0].size:
             continue
         group.roots, group.accepted = [root], accept([root], target)
+        freed = sum(t.nbytes for t in root.reads if t.node and last_read.get(t) is node)
+        if freed - sum(tensor.nbytes for tensor in node.outputs) >= WORTH_FREEING:
+            group.frees = epoch
         neighbours = sorted(group.sources, key=lambda source: source.time, reverse=True)
         for tensor, patterns in root.reads.items():
             if tensor.size * 2 >= root.size > 1 or everywhere(root.size) in patterns:
@@ -148,6 +160,8 @@ def _try_merge(early: _Group, late: _Group, order: dict[Node, int], target: Targ
         hoisted = _in_the_way(sources, early)
         if hoisted is not None:
             kept, gone = early, late
+        elif early.frees is not None and late.epoch - early.frees > _MOST_DELAY:
+            raise Refusal("its operands would stay in memory for long")
         elif all(reader.time > late.time for reader in readers):
             kept, gone = late, early
         else:
@@ -160,6 +174,7 @@ def _try_merge(early: _Group, late: _Group, order: dict[Node, int], target: Targ
         early.hoisted += 1
         group.time = (*early.time[:-1], -1, early.hoisted, 0)  # just before it, and after all else
     kept.roots, gone.merged_into = roots, kept
+    kept.frees = min((g.frees for g in (early, late) if g.frees is not None), default=None)
     kept.sources |= gone.sources
     kept.readers |= gone.readers
     kept.refusals |= gone.refusals

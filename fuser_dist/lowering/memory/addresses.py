@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from fuser_dist.ir.dtypes import FLOATS
 from fuser_dist.plan.buffers import Buffer, Memory, Place, Role
 from fuser_dist.plan.steps import Start, Step, Wait
 
@@ -43,7 +44,9 @@ def plan_memory(
 ) -> Memory:
     """Sets the slot and start of each buffer. A transfer's buffers live until its `Wait`.
 
-    With `keep_received`, what transfers write is never shared, so it stays from run to run.
+    `keep_received` is for a rank that runs alone, whose graphs leave the transfers out. What
+    they would write must then hold plausible data from an earlier run. So it shares memory only
+    with what transfers of the same kind and size write, and indices share none.
     """
     lives: dict[Buffer, list[int]] = {p.buffer: [len(steps), len(steps)] for p in results}
     for time, step in enumerate(steps):
@@ -55,17 +58,26 @@ def plan_memory(
     for guest, (host, _) in hosts.items():
         life = lives.pop(guest)
         lives[host] = [min(lives[host][0], life[0]), max(lives[host][1], life[1])]
-    if keep_received:
-        for step in steps:
-            if isinstance(step, Start) and step.transfer.routine != "allreduce":
-                lives.update({place.buffer: [-1, len(steps)] for place in step.writes})
+    pools: dict[object, dict[Buffer, None]] = {}
+    for buffer, kind in _received(steps).items() if keep_received else ():
+        if buffer.role is Role.TEMPORARY:
+            pools.setdefault(kind, {})[buffer] = None
+        elif buffer in lives:
+            lives[buffer][0] = -1  # so it is lent to no temporary
+    pooled = {buffer for pool in pools.values() for buffer in pool}
 
     by_role = {role: [buffer for buffer in lives if buffer.role is role] for role in Role}
     for slot, buffer in enumerate(by_role[Role.RESULT], inputs):
         buffer.slot = slot
     arena_slot = inputs + len(by_role[Role.RESULT])
     lenders = [_Space(b.slot, _padded(b.nbytes), lives[b][0]) for b in by_role[Role.RESULT]]
-    arena_bytes = _share(by_role[Role.TEMPORARY], lives, lenders, arena_slot)
+    temporaries = [buffer for buffer in by_role[Role.TEMPORARY] if buffer not in pooled]
+    arena_bytes = _share(temporaries, lives, lenders, arena_slot)
+    for pool in pools.values():
+        nbytes = _share(list(pool), lives, [], arena_slot)
+        for buffer in pool:
+            buffer.start += arena_bytes
+        arena_bytes += nbytes
 
     starts: dict[bytes, int] = {}
     constants = bytearray()
@@ -78,6 +90,18 @@ def plan_memory(
         guest.slot, guest.start = host.slot, host.start + start
     sizes = tuple(_padded(buffer.nbytes) for buffer in by_role[Role.RESULT])
     return Memory(sizes, arena_bytes, bytes(constants))
+
+
+def _received(steps: Sequence[Step]) -> dict[Buffer, object]:
+    """The buffers that hold other ranks' data, each with a key that equal ones share."""
+    return {
+        place.buffer: (step.transfer.routine, place.dtype, place.buffer.nbytes)
+        if place.dtype in FLOATS
+        else place.buffer
+        for step in steps
+        if isinstance(step, Start) and step.transfer.routine != "allreduce"
+        for place in step.writes
+    }
 
 
 def _in_place_transfers(steps: Sequence[Step], rank: int) -> dict[Buffer, tuple[Buffer, int]]:

@@ -1,9 +1,10 @@
 """Orders the program so that collectives start early, and other work fills the wait for them.
 
 It plays the tasks through on the `Simulator`. They keep the user's order until one would have
-to wait.
+to wait. What then runs ahead of its turn may hold only so many bytes.
 """
 
+import bisect
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -13,10 +14,15 @@ from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Kind, Node
 from fuser_dist.ir.target import Rates
+from fuser_dist.lowering.overlap.chunks import Chunk, Stack
 from fuser_dist.lowering.overlap.tasks import Task, phases
 from fuser_dist.plan.simulator import Simulator
 
 _BACKLOG = 2  # weight gradients that may be kept back for a later wait
+_CONSIDERED = 24  # of the tasks that are ready, the earliest
+# What runs ahead may hold this many times the most that one task of the phase writes unchunked,
+_LARGEST_AHEAD = 1.5
+_BYTES_AHEAD = 1 << 25  # or this much, if it is more
 
 
 class Ordered(NamedTuple):
@@ -29,8 +35,11 @@ def order(fusion: Fusion, rates: Rates) -> Ordered:
     nodes: list[Node] = []
     seconds, stalls = 0.0, dict[Node, float]()
     for own, tasks in phases(fusion, rates):
-        roles = _Roles(tasks)
-        policies = itertools.product([0, _BACKLOG][: 1 + bool(roles.fillers)], (False, True))
+        roles = _Roles(own, tasks)
+        backlogs = [0, _BACKLOG][: 1 + bool(roles.fillers)]
+        policies = (
+            itertools.product(backlogs, (False, True)) if roles.communicates else [(0, False)]
+        )
         best = min(
             (_Run(tasks, roles, rates, *policy) for policy in policies), key=lambda run: run.now
         )
@@ -64,7 +73,7 @@ class _Roles:
     """`feeders` are the kernels that a collective waits for, `fillers` the weight gradients that
     no library call waits for, and `depth` counts the library calls before each task."""
 
-    def __init__(self, tasks: Sequence[Task]) -> None:
+    def __init__(self, nodes: Sequence[Node], tasks: Sequence[Task]) -> None:
         self.communicates = any(task.kind is Kind.COLLECTIVE for task in tasks)
         self.feeders = _ancestors(tasks, Kind.COLLECTIVE, (Kind.POINTWISE,))
         needed = _ancestors(tasks, Kind.LIBRARY, tuple(Kind))
@@ -77,6 +86,15 @@ class _Roles:
         }
         counts = itertools.accumulate((task.kind is Kind.LIBRARY for task in tasks), initial=0)
         self.depth = dict(zip(tasks, counts, strict=False))
+        largest = max([*(task.nbytes for task in tasks), *map(_whole_bytes, nodes)])
+        self.budget = max(_LARGEST_AHEAD * largest, _BYTES_AHEAD)
+
+
+def _whole_bytes(node: Node) -> int:
+    """Of the tensor whose chunks a node sends or puts together."""
+    if isinstance(node.op, Chunk):
+        return node.outputs[0].shard_bytes * node.op.chunks
+    return node.outputs[0].shard_bytes if isinstance(node.op, Stack) else 0
 
 
 def _ancestors(tasks: Sequence[Task], kind: Kind, through: tuple[Kind, ...]) -> set[Task]:
@@ -89,6 +107,44 @@ def _ancestors(tasks: Sequence[Task], kind: Kind, through: tuple[Kind, ...]) -> 
     return found
 
 
+class _Lead:
+    """The bytes that tasks hold because they ran ahead of their turn."""
+
+    def __init__(self, tasks: Sequence[Task], roles: _Roles) -> None:
+        self.tasks, self.roles = tasks, roles
+        self.done: set[Task] = set()
+        self.turn = self.nbytes = 0  # the position of the first task that is due
+        self.unread: dict[Task, int] = {}  # for the tasks ahead, how many users have yet to run
+
+    def allows(self, task: Task) -> bool:
+        if task.position <= self.turn or self.nbytes + task.nbytes <= self.roles.budget:
+            return True
+        freed = sum(need.nbytes for need in task.needs if self.unread.get(need) == 1)
+        return task.nbytes <= freed
+
+    def note(self, task: Task) -> None:
+        """The task has run."""
+        self.done.add(task)
+        if task.position > self.turn:
+            self.unread[task] = len(task.users) or 1  # without users, it is for a later phase
+            self.nbytes += task.nbytes
+        for need in task.needs:
+            if self.unread.get(need) == 1:
+                self._release(need)
+            elif need in self.unread:
+                self.unread[need] -= 1
+        while self.turn < len(self.tasks):
+            due = self.tasks[self.turn]
+            if due not in self.done and due not in self.roles.fillers:
+                break
+            self._release(due)
+            self.turn += 1
+
+    def _release(self, task: Task) -> None:
+        if self.unread.pop(task, 0):
+            self.nbytes -= task.nbytes
+
+
 class _Run(Simulator):
     """One play-through. With `holds`, a collective gives way to an earlier one whose operand is
     only a kernel away: that lets the first chunk of a pipeline overtake the later ones."""
@@ -97,27 +153,31 @@ class _Run(Simulator):
         self, tasks: Sequence[Task], roles: _Roles, rates: Rates, backlog: int, holds: bool
     ) -> None:
         super().__init__(rates)
-        self.roles, self.backlog, self.holds = roles, backlog, holds
+        self.tasks, self.roles, self.backlog, self.holds = tasks, roles, backlog, holds
         self.order: list[Task] = []
         self.stalls: dict[Task, float] = defaultdict(float)
         self.ends: dict[Task, float] = {}
         self.missing = {task: len(task.needs) for task in tasks}
+        self.lead = _Lead(tasks, roles)
         self.ready: dict[Task, float] = {}  # all they need is under way, and arrives at that time
+        self.queue: list[int] = []  # their positions, in order
         # Gathers of inputs could all start at once, but stay only one library call ahead.
-        self.prefetches: deque[Task] = deque()
+        prefetches: deque[Task] = deque()
         for task in tasks:
             if not task.needs and (task.kind is Kind.COLLECTIVE or task in roles.feeders):
-                self.prefetches.append(task)
+                prefetches.append(task)
             elif not task.needs:
-                self.ready[task] = 0.0
+                self._offer(task, 0.0)
 
         depth = 0
         last = None
-        while self.ready or self.prefetches:
-            while self.prefetches and (
-                roles.depth[self.prefetches[0]] <= depth + 1 or not self.ready
+        while self.ready or prefetches:
+            while prefetches and (
+                roles.depth[prefetches[0]] <= depth + 1
+                or prefetches[0].position <= self.lead.turn
+                or not self.ready
             ):
-                self.ready[self.prefetches.popleft()] = 0.0
+                self._offer(prefetches.popleft(), 0.0)
             task = self._next()
             self._run(task)
             if task.kind is Kind.LIBRARY:
@@ -126,29 +186,33 @@ class _Run(Simulator):
         if last and (stall := self.wait(self.link)):
             self.stalls[last] += stall
 
+    def _offer(self, task: Task, time: float) -> None:
+        self.ready[task] = time
+        bisect.insort(self.queue, task.position)
+
     def _next(self) -> Task:
-        roles = self.roles
-        overdue = sum(task in roles.fillers for task in self.ready) > self.backlog
-        feeders = [task.position for task in self.ready if task in roles.feeders and task.needs]
+        if len(self.queue) == 1:
+            return self.tasks[self.queue[0]]
+        roles, earliest = self.roles, [self.tasks[i] for i in self.queue[:_CONSIDERED]]
+        allowed = [task for task in earliest if self.lead.allows(task)] or earliest[:1]
+        overdue = sum(task in roles.fillers for task in allowed) > self.backlog
+        feeders = [task.position for task in allowed if task in roles.feeders and task.needs]
         held_after = min(feeders) if feeders and self.holds else None
 
         def priority(task: Task) -> tuple[float, int, int]:
             if task.kind is Kind.COLLECTIVE:
                 rank = 0 if held_after is None or task.position < held_after else 4
+            elif task in roles.feeders:
+                rank = 1
             else:
-                rank = (
-                    1
-                    if task in roles.feeders
-                    else 3
-                    if task in roles.fillers and not overdue
-                    else 2
-                )
+                rank = 3 if task in roles.fillers and not overdue else 2
             wait = max(self.ready[task] - self.now, 0.0)
             return float("inf") if rank == 4 else wait, rank, task.position
 
-        return min(self.ready, key=priority)
+        return min(allowed, key=priority)
 
     def _run(self, task: Task) -> None:
+        self.queue.remove(task.position)
         if stall := self.wait(self.ready.pop(task)):
             self.stalls[max(task.needs, key=self.ends.__getitem__)] += stall
         if task.kind is Kind.COLLECTIVE:
@@ -156,7 +220,8 @@ class _Run(Simulator):
         else:
             self.ends[task] = self.compute(task.seconds)
         self.order.append(task)
+        self.lead.note(task)
         for user in task.users:
             self.missing[user] -= 1
             if not self.missing[user]:
-                self.ready[user] = max(self.ends[need] for need in user.needs)
+                self._offer(user, max(self.ends[need] for need in user.needs))

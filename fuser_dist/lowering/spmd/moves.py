@@ -12,12 +12,13 @@ from fuser_dist import ops
 from fuser_dist.ir.dtypes import FLOAT8S, FLOAT32, FLOATS, DType, compute_dtype
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.fusion import current_builder
-from fuser_dist.ir.nodes import Kind, Op, Shard, Tensor, Type
+from fuser_dist.ir.nodes import Kind, Node, Op, Shard, Tensor, Type
 from fuser_dist.lowering.spmd.packing import Deal, deal, select, take
 from fuser_dist.mesh.cuts import count_before, overlap, owned_blocks, positions
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.elementwise import OrderKey
+from fuser_dist.ops.pointwise import Cast
 from fuser_dist.ops.slicing import narrow, pad_axis
 from fuser_dist.ops.tensor_view import TensorView, apply, apply_all
 from fuser_dist.plan.transfer import Transfer
@@ -26,6 +27,10 @@ from fuser_dist.plan.transfer import Transfer
 def absent(dtype: DType) -> Tensor:
     """Stands for a tensor on a rank outside its mesh."""
     return ops.zeros((0,), dtype).tensor
+
+
+def is_cast(node: Node) -> bool:
+    return isinstance(node.op, Cast)
 
 
 @dataclass(frozen=True)

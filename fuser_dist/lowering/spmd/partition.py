@@ -25,11 +25,18 @@ def partition(fusion: Fusion) -> Fusion:
     if len(phases) < 2:
         return fusion
     stored = Forecast(fusion, Target()).in_memory()
-    compared = {viewed(node.inputs[0]) for node in fusion.nodes if node.op.needs_same_bits}
+    # What is never computed again: it must keep its bits, or an earlier phase has saved it.
+    fixed = {viewed(node.inputs[0]) for node in fusion.nodes if node.op.needs_same_bits}
     order = {node: i for i, node in enumerate(fusion.nodes)}
     with Rewriter(fusion) as rewriter:
         for phase, nodes in sorted(phases.items()):
-            recomputed = _recomputed(nodes, stored, compared)
+            recomputed = _recomputed(nodes, stored, fixed)
+            read = [t for node in (*nodes, *recomputed) for t in node.inputs]
+            fixed.update(
+                t
+                for t in read
+                if t.node and t.node.scope.phase < phase and t.node not in recomputed
+            )
             originals = {t: rewriter.new[t] for node in recomputed for t in node.outputs}
             for node in nodes:
                 for early in sorted(_ancestors(node.inputs, recomputed), key=order.__getitem__):
@@ -86,8 +93,8 @@ def _must_recompute(node: Node) -> bool:
     return gathers_stored or node.scope.region != 0
 
 
-def _recomputed(late: Sequence[Node], stored: set[Tensor], compared: set[Tensor]) -> set[Node]:
-    """The earlier nodes that the phase `late` runs again. `compared` tensors must not change."""
+def _recomputed(late: Sequence[Node], stored: set[Tensor], fixed: set[Tensor]) -> set[Node]:
+    """The earlier nodes that the phase `late` runs again."""
     phase = late[0].scope.phase
     needed = list(
         dict.fromkeys(t for n in late for t in n.inputs if t.node and t.node.scope.phase < phase)
@@ -95,14 +102,13 @@ def _recomputed(late: Sequence[Node], stored: set[Tensor], compared: set[Tensor]
     # If a library of this phase reads a tensor that is in memory already, recomputing the tensor
     # would only write it a second time.
     kept = {viewed(t) for node in late if node.op.kind in BARRIERS for t in node.inputs} & stored
-    kept |= compared
 
     def may_recompute(tensor: Tensor) -> bool:
         node = tensor.node
         if node is None or _must_recompute(node):
             return node is not None
         return node.op.kind in (Kind.VIEW, Kind.POINTWISE) and (
-            tensor not in kept or not node.inputs
+            (tensor not in kept and tensor not in fixed) or not node.inputs
         )
 
     def price(tensor: Tensor) -> int | None:

@@ -11,6 +11,7 @@ from fuser_dist.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES
 from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.lowering.spmd.moves import is_cast
 from fuser_dist.ops.pointwise import Cast
 
 _MOVING = (Kind.VIEW, Kind.COLLECTIVE)
@@ -38,10 +39,6 @@ def _rounds(tensor: Tensor) -> bool:
     return not (node.op.kind in _MOVING or node.op.looks_up or node.scope.narrow_sums)
 
 
-def _is_cast(node: Node) -> bool:
-    return isinstance(node.op, Cast)
-
-
 def _argument_gradients(fusion: Fusion) -> set[Tensor]:
     """The tensors that become part of a float32 or float64 gradient.
 
@@ -58,7 +55,7 @@ def _argument_gradients(fusion: Fusion) -> set[Tensor]:
             near.update(node.outputs)
         elif node.op.kind in (*_MOVING, Kind.POINTWISE):
             far.update(node.inputs)
-            plain = node.op.kind in _MOVING or _is_cast(node) or node.op.linear_in(node)
+            plain = node.op.kind in _MOVING or is_cast(node) or node.op.linear_in(node)
             if plain and node.outputs[0] in near:
                 near.update(node.inputs)
     return near
@@ -75,7 +72,7 @@ class _Widener(Rewriter):
 
     def widened(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
         result = node.outputs[0]
-        if node.scope.derived and _is_cast(node) and node.inputs[0] in self.wide:
+        if node.scope.derived and is_cast(node) and node.inputs[0] in self.wide:
             if result.dtype == FLOAT32:  # a gradient need not be rounded on its way
                 return [self.wide[node.inputs[0]]]
         carries = any(t in self.wide and t.placed.pending for t in node.inputs)
