@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -25,11 +26,19 @@ from fuser_dist.runtime.backend import Block
 class Storage:
     """Memory of one rank, which the arrays in it lose together when one is donated."""
 
-    __slots__ = ("base", "donated_at", "owner", "session", "writable")
+    __slots__ = ("base", "donated_at", "is_plain", "owner", "session", "tensors", "writable")
 
     def __init__(self, session: Session, owner: Any, base: int, writable: bool = True) -> None:
         self.session, self.owner, self.base, self.writable = session, owner, base, writable
         self.donated_at = ""
+        self.is_plain = False  # whether it is that of a plain array, given as an argument
+        self.tensors: tuple[Any, ...] = ()  # functions that give PyTorch's on it, or None
+
+    def share_with(self, tensor: Any, is_source: bool) -> None:
+        """Autograd will learn that this tensor has changed when the memory is donated."""
+        alias = tensor.detach()  # it shares the tensor's count of changes
+        alive = [known for known in self.tensors if known() is not None]
+        self.tensors = (*alive, (lambda: alias) if is_source else weakref.ref(tensor))
 
     def donated_error(self, what: str) -> FuserError:
         return TraceError(f"{what} was donated at {self.donated_at}: use the result of that call")

@@ -1,6 +1,5 @@
 """`Checkpoint`: a Hugging Face model, by name or in a folder. Each rank reads only its slices."""
 
-import importlib
 import json
 import os
 from collections.abc import Iterator
@@ -12,8 +11,9 @@ from typing import Any
 import numpy as np
 
 import fuser_dist as fuser
-from fuser_dist import DeviceMesh, FuserError, ShardedArray
+from fuser_dist import DeviceMesh, ShardedArray
 from fuser_dist.models.decoder import HEAD, CheckpointError, Decoder, Weight
+from fuser_dist.models.files import CONFIG, Folder, Repository, library
 from fuser_dist.models.gpt2 import GPT2
 from fuser_dist.models.llama import Llama
 
@@ -21,13 +21,9 @@ ARCHITECTURES: dict[str, type[Decoder]] = {"gpt2": GPT2, "llama": Llama}
 WEIGHTS = "model.safetensors"
 _INDEX = WEIGHTS + ".index.json"
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
-
-
-def library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise FuserError(f"{error}: install fuser-dist[models]") from None
+# Old checkpoints hold the causal mask and the rotary frequencies, which follow from config.json.
+_BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+_ROWS_COMPARED = 4096  # at a time
 
 
 def parts_of(name: str, weight: Weight) -> Iterator[tuple[str, slice]]:
@@ -51,7 +47,8 @@ class Checkpoint:
 
     def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
         self.name = os.path.expanduser(name_or_folder)
-        self.config = self._json(self.file("config.json"))
+        self._source = Folder(self.name) if os.path.isdir(self.name) else Repository(self.name)
+        self.config = self._json(self.file(CONFIG))
         kind = self.config.get("model_type")
         if str(kind) not in ARCHITECTURES:
             raise CheckpointError(
@@ -70,19 +67,7 @@ class Checkpoint:
 
     def find(self, name: str) -> Path | None:
         """The local path of one of the checkpoint's files, if it has that file."""
-        if os.path.isdir(self.name):
-            path = Path(self.name, name)
-            return path if path.is_file() else None
-        hub, errors = library("huggingface_hub"), library("huggingface_hub.errors")
-        try:
-            return Path(hub.hf_hub_download(self.name, name))
-        except Exception as error:  # the HTTP client's errors share no base with the hub's
-            # Offline, a file that is not in the cache counts as absent.
-            if isinstance(error, errors.EntryNotFoundError) and name != "config.json":
-                return None
-            raise CheckpointError(
-                f"{self.name} is not a folder, and its {name} cannot be had from the hub: {error}"
-            ) from None
+        return self._source.find(name)
 
     @staticmethod
     def _json(path: Path) -> dict[str, Any]:
@@ -94,7 +79,7 @@ class Checkpoint:
         """A `tokenizers.Tokenizer` that neither truncates nor pads."""
         tokenizers, path = library("tokenizers"), self.file("tokenizer.json")
         with _reading(path):
-            tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
@@ -106,35 +91,60 @@ class Checkpoint:
         return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
     @cached_property
+    def _parts(self) -> list[tuple[Any, list[str]]]:
+        """Each open safetensors file, with the names of the tensors that come from it."""
+        named = self.config.get("transformers_weights")
+        path = self.file(str(named)) if named else self._source.find(WEIGHTS, _INDEX)
+        if path is None:
+            raise CheckpointError(f"{self.name} has neither {WEIGHTS} nor {_INDEX}")
+        if path.suffix != ".json":
+            file = _open(path)
+            return [(file, file.keys())]
+        homes = self._json(path).get("weight_map")
+        if not isinstance(homes, dict):
+            raise CheckpointError(f"{path} has no weight_map")
+        parts = []
+        for part in sorted(set(map(str, homes.values()))):
+            file, names = _open(self.file(part)), [n for n in homes if homes[n] == part]
+            if missing := set(names).difference(file.keys()):
+                raise CheckpointError(f"{path} puts {min(missing)} in {part}, which lacks it")
+            parts.append((file, names))
+        return parts
+
+    @property
     def files(self) -> list[Any]:
         """The open safetensors files."""
-        safetensors = library("safetensors")
-        if whole := self.find(WEIGHTS):
-            paths = [whole]
-        elif index := self.find(_INDEX):
-            listed = self._json(index).get("weight_map")
-            if not isinstance(listed, dict):
-                raise CheckpointError(f"{index} has no weight_map")
-            paths = [self.file(name) for name in sorted(set(map(str, listed.values())))]
-        else:
-            raise CheckpointError(f"{self.name} has neither {WEIGHTS} nor {_INDEX}")
-        files = []
-        for path in paths:
-            with _reading(path):
-                files.append(safetensors.safe_open(path, "numpy"))
-        return files
+        return [file for file, _ in self._parts]
 
     @cached_property
     def _tensors(self) -> dict[str, Any]:
-        model = self.model
-        tensors = {
-            name.removeprefix(model.prefix): file.get_slice(name)
-            for file in self.files
-            for name in file.keys()
-        }
+        model, tensors = self.model, {}
+        for file, names in self._parts:
+            for name in names:
+                if (short := name.removeprefix(model.prefix)) in tensors:
+                    raise CheckpointError(f"{self.name} has both {short} and {model.prefix}{short}")
+                tensors[short] = file.get_slice(name)
         if model.tie_word_embeddings and HEAD in tensors:  # either name may be the one kept
-            tensors.setdefault(model.embedding, tensors[HEAD])
+            head = tensors.pop(HEAD)
+            if not _are_equal(tensors.setdefault(model.embedding, head), head):
+                raise CheckpointError(
+                    f"{HEAD} of {self.name} differs from {model.embedding}, but {CONFIG} ties "
+                    "them: set tie_word_embeddings to false to use both"
+                )
+        self._check_all_used(tensors)
         return tensors
+
+    def _check_all_used(self, tensors: dict[str, Any]) -> None:
+        """A tensor inside the model's own modules, such as another layer or a bias, must have a
+        use. Those of other modules, such as a classifier or an optimizer, are left alone."""
+        table = self.model.table()
+        used = {part for name, weight in table.items() for part, _ in parts_of(name, weight)}
+        modules = {name.partition(".")[0] for name in (*used, HEAD)}
+        for name in sorted(tensors.keys() - used):
+            if name.partition(".")[0] in modules and not name.endswith(_BUFFERS):
+                raise CheckpointError(
+                    f"{self.name} has the tensor {name}, for which {CONFIG} has no place"
+                )
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Any:
         tensor = self._tensors.get(name)
@@ -171,6 +181,23 @@ class Checkpoint:
             )
             for name, like in model.abstract_weights(mesh, dtype, stored).items()
         }
+
+
+def _open(path: Path) -> Any:
+    safetensors = library("safetensors")
+    with _reading(path):
+        return safetensors.safe_open(path, "numpy")
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    shape = a.get_shape()
+    if shape != b.get_shape() or not shape or not {a.get_dtype(), b.get_dtype()} <= _DTYPES.keys():
+        return False
+    starts = range(0, shape[0], _ROWS_COMPARED)
+    blocks = (slice(start, min(start + _ROWS_COMPARED, shape[0])) for start in starts)
+    return all(np.array_equal(a[rows].astype(float), b[rows].astype(float)) for rows in blocks)
 
 
 def _read(parts: list[tuple[Any, slice]], block: tuple[slice, ...]) -> Any:

@@ -1,5 +1,7 @@
 """`Decoder`: what generation, training and checkpoints need of a language model."""
 
+import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -21,6 +23,15 @@ ACTIVATIONS: dict[str, Callable[[TensorView], TensorView]] = {
     "swish": ops.silu,
 }
 HEAD = "lm_head.weight"
+# Settings that change what any model of transformers computes, each with a test of its value.
+_SETTINGS: dict[str, Callable[[Any], bool]] = {
+    "is_causal": lambda value: value is True,
+    "layer_types": lambda types: (
+        not types or (isinstance(types, list) and all(own == "full_attention" for own in types))
+    ),
+    "per_layer_config": operator.not_,
+    "pruned_heads": operator.not_,
+}
 
 
 class CheckpointError(FuserError):
@@ -40,13 +51,24 @@ class Decoder(ABC):
 
     prefix: ClassVar[str]  # of the names in a checkpoint, apart from the head's
     embedding: ClassVar[str]  # the name of the token embedding
+    aliases: ClassVar[Mapping[str, str]] = {}  # other names of fields, which win over their own
 
     vocab_size: int
     tie_word_embeddings: bool = False
+    # With either, transformers forgets the older keys while it generates.
+    sliding_window: int | None = None
+    attention_chunk_size: int | None = None
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
+        config = {**config, **{own: config[a] for a, own in cls.aliases.items() if a in config}}
+        for name, is_supported in _SETTINGS.items():
+            if name in config and not is_supported(config[name]):
+                raise CheckpointError(f"the setting {name} = {config[name]!r} is not supported")
         given = {f.name: config[f.name] for f in fields(cls) if config.get(f.name) is not None}
+        given |= {
+            f.name: False for f in fields(cls) if f.type is bool and config.get(f.name, 0) is None
+        }
         try:
             return cls(**given)
         except TypeError as error:
@@ -56,7 +78,9 @@ class Decoder(ABC):
         for own in fields(self):
             value = getattr(self, own.name)
             kind: Any = int | float if own.type is float else own.type
-            if not isinstance(value, kind) or (type(value) is int and value < 1):
+            least = own.metadata.get("least", 0 if own.type is float else 1)
+            is_number = type(value) in (int, float)
+            if not isinstance(value, kind) or (is_number and not least <= value < math.inf):
                 raise CheckpointError(f"the configuration's {own.name} cannot be {value!r}")
 
     @property
@@ -66,8 +90,8 @@ class Decoder(ABC):
 
     @property
     def longest(self) -> int | None:
-        """The most positions that the model can tell apart, if there is a limit."""
-        return None
+        """The most positions that the model can read, if there is a limit."""
+        return min(filter(None, (self.sliding_window, self.attention_chunk_size)), default=None)
 
     @abstractmethod
     def body_table(self) -> dict[str, Weight]:

@@ -30,7 +30,8 @@ def _decode_step(
     Gives the likeliest next token as [batch, 1], its logits, and the updated cache.
     """
     slots = ops.arange(cache[0].shape[3])
-    positions = ops.take(slots, start + ops.arange(tokens.shape[1]))  # an error past the end
+    # Looking the positions up makes one outside the cache an error. `take` would accept -1.
+    positions = ops.embedding(start + ops.arange(tokens.shape[1]), slots[:, None])[:, 0]
     visible = slots <= positions[:, None]
     cache = list(cache)
 

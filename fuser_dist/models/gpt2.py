@@ -1,6 +1,8 @@
 """GPT-2: a single-device program, and a table of how its weights lie."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from fuser_dist import Strided, TensorView, ops
 from fuser_dist.models.decoder import (
@@ -20,6 +22,12 @@ from fuser_dist.models.decoder import (
 class GPT2(Decoder):
     prefix = "transformer."
     embedding = "wte.weight"
+    aliases: ClassVar[Mapping[str, str]] = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
 
     n_embd: int
     n_head: int
@@ -44,7 +52,7 @@ class GPT2(Decoder):
 
     @property
     def longest(self) -> int:
-        return self.n_positions
+        return min(self.n_positions, super().longest or self.n_positions)
 
     def hidden(
         self, weights: Weights, tokens: TensorView, positions: TensorView, attend: Attend

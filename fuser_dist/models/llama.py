@@ -1,5 +1,6 @@
 """Llama: a single-device program, and a table of how its weights lie."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -34,6 +35,8 @@ class Llama(Decoder):
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
+    # Looking this token up gives its embedding no gradient. A negative id counts from the end.
+    pad_token_id: int | None = field(default=None, metadata={"least": -math.inf})
     rotary: Rotary = field(default_factory=Rotary)
 
     @classmethod
@@ -68,6 +71,9 @@ class Llama(Decoder):
         layers, key_heads, size = self.cache_axes
         queries, keys = self.num_attention_heads * size, key_heads * size
         x = ops.embedding(tokens, weights["embed_tokens.weight"])
+        if self.pad_token_id is not None:
+            is_padding = tokens[..., None] == self.pad_token_id % self.vocab_size
+            x = ops.where(is_padding, ops.stop_gradient(x), x)
         rotate = self.rotary.at(positions, size, x.dtype)
         for i in range(layers):
             at = f"layers.{i}."

@@ -10,6 +10,9 @@ import numpy as np
 from fuser_dist import TensorView, ops
 from fuser_dist.models.decoder import CheckpointError
 
+_ALSO_OUTSIDE = ("rope_theta", "partial_rotary_factor")  # of the rotary settings' own dict
+_CONTEXT = "original_max_position_embeddings"
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -21,22 +24,32 @@ class Rotary:
     band: tuple[float, float] | None = None
     context: float = 0.0
 
+    def __post_init__(self) -> None:
+        low, high = self.band or (1, 2)
+        if not all(0 < n < math.inf for n in (self.theta, self.factor, low, high - low)):
+            raise CheckpointError(f"the rotary embedding's settings are bad: {self}")
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Where a setting stands in two places, the one that transformers reads wins."""
         try:
-            own = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+            own = {name: config[name] for name in _ALSO_OUTSIDE if config.get(name) is not None}
+            own |= config.get("rope_scaling") or config.get("rope_parameters") or {}
             kind = own.get("rope_type", own.get("type", "default"))
             theta = float(own.get("rope_theta", cls.theta))
             if own.get("partial_rotary_factor", 1) != 1:
                 kind = "partial"
+            if any(isinstance(value, dict) for value in own.values()):
+                kind = "by layer type"
             if kind == "default":
                 return cls(theta)
             if kind == "linear":
                 return cls(theta, float(own["factor"]))
             if kind == "llama3":
                 band = float(own["low_freq_factor"]), float(own["high_freq_factor"])
-                context = float(own["original_max_position_embeddings"])
-                return cls(theta, float(own["factor"]), band, context)
+                context = config.get(_CONTEXT, own.get(_CONTEXT))
+                context = context or config["max_position_embeddings"]
+                return cls(theta, float(own["factor"]), band, float(context))
         except (KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"the rotary embedding's settings are bad: {error!r}") from None
         raise CheckpointError(f"the rope_type {kind!r} is not one of default, linear, llama3")

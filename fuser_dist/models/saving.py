@@ -13,19 +13,26 @@ import numpy as np
 
 import fuser_dist as fuser
 from fuser_dist import DeviceMesh
-from fuser_dist.models.checkpoints import WEIGHTS, Checkpoint, library, parts_of
+from fuser_dist.models.checkpoints import WEIGHTS, Checkpoint, parts_of
 from fuser_dist.models.decoder import HEAD, CheckpointError
+from fuser_dist.models.files import library
 from fuser_dist.models.training import State
 
 STATE_VERSION = "1"
 _VERSION_KEY = "fuser_dist_state"
 _MEANS, _SQUARES = "adamw.means.", "adamw.squares."
 _COPIED = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
     "config.json",
     "generation_config.json",
+    "merges.txt",
     "special_tokens_map.json",
     "tokenizer.json",
+    "tokenizer.model",
     "tokenizer_config.json",
+    "vocab.json",
 )
 
 
@@ -56,7 +63,7 @@ def save_state(state: State, source: Checkpoint, folder: str | os.PathLike[str])
                 if path := source.find(name):
                     _replace(folder / name, partial(shutil.copyfile, path))
             _replace(folder / WEIGHTS, partial(to_file, tensors, metadata=metadata))
-        except (OSError, safetensors.SafetensorError) as error:
+        except (OSError, CheckpointError, safetensors.SafetensorError) as error:
             failure = f"cannot save to {folder}: {error}"
     if failure := world.allgather(failure)[0]:
         raise CheckpointError(failure)

@@ -16,12 +16,29 @@ def is_array(value: Any) -> bool:
 
 
 def is_on_gpu(array: Any) -> bool:
+    if is_tensor(array):
+        return bool(array.is_cuda)
     return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in _HOST_DEVICES
 
 
-def detached(array: Any) -> Any:
-    """PyTorch exports no tensor that autograd tracks."""
-    return array.detach() if hasattr(array, "detach") else array
+def is_tensor(array: Any) -> bool:
+    """Whether it is PyTorch's."""
+    return hasattr(array, "detach")
+
+
+def detached(array: Any, what: str = "the array") -> Any:
+    """A tensor outside autograd whose memory holds its values. Other arrays stay as they are."""
+    if not is_tensor(array):
+        return array
+    import torch  # it is loaded, since this is one of its tensors
+
+    if array.layout is not torch.strided or array.is_nested or array.is_quantized:
+        raise ShapeError(f"{what} is no dense array of numbers: pass its .to_dense()")
+    if array.is_meta or not torch._C._has_storage(array):
+        raise ShapeError(f"{what} has no data, like a tensor on 'meta' or inside torch.func")
+    if array._is_zerotensor():  # autograd's zeros, which have no memory
+        return torch.zeros(array.shape, dtype=array.dtype, device=array.device)
+    return array.detach().resolve_neg()  # `z.conj().imag` only notes that it is negated
 
 
 def as_bits(tensor: Any) -> tuple[Any, DType | None]:
@@ -42,14 +59,14 @@ def on_host(array: Any, what: str = "the array") -> np.ndarray:
     if hasattr(array, "filled"):
         raise ShapeError(f"{what} is masked, and the mask would be lost: pass its .filled(value)")
     try:
-        result = _as_numpy(array)
-    except (TypeError, ValueError, NotImplementedError) as error:
+        result = _as_numpy(detached(array, what))
+    except (TypeError, ValueError, NotImplementedError, OverflowError) as error:
         raise ShapeError(f"{what} is no dense array of numbers: {error}") from None
     return result.astype(as_dtype(result.dtype, f"the dtype of {what}"), copy=False)
 
 
 def _as_numpy(array: Any) -> np.ndarray:
-    if hasattr(array, "detach"):
-        tensor, dtype = as_bits(array.detach().cpu())
+    if is_tensor(array):
+        tensor, dtype = as_bits(array.cpu())
         array = tensor.numpy() if dtype is None else tensor.numpy().view(dtype)
     return np.asarray(array.get() if is_on_gpu(array) and hasattr(array, "get") else array)

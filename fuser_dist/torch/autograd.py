@@ -3,9 +3,10 @@
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor, Replicate
 
 from fuser_dist.collectives.communicator import world
@@ -124,18 +125,43 @@ class _Layer(torch.autograd.Function):  # type: ignore[misc]
         outputs, read = call.forward(arguments)
         ctx.call = call
         ctx.mark_non_differentiable(*(x for x in outputs if not x.is_floating_point()))
+        link = torch.empty(0)  # a last result, from which autograd's graph leads to every argument
         # So autograd notices a change in place, through a DTensor or through its local tensor.
-        ctx.save_for_backward(*read, *(local_of(x) for x in read if isinstance(x, DTensor)))
-        return tuple(outputs)
+        ctx.save_for_backward(link, *read, *(local_of(x) for x in read if isinstance(x, DTensor)))
+        return *outputs, link
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        _ = ctx.saved_tensors  # raises if one has changed
-        grads = ctx.call.context.run(ctx.call.backward, cotangents)
+        link = ctx.saved_tensors[0]  # raises if one has changed
+        _refuse_tangents(cotangents)
+        with torch.no_grad():
+            grads = ctx.call.context.run(ctx.call.backward, cotangents[:-1])
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.call.pullback = None
+        if torch.is_grad_enabled():  # create_graph=True
+            grads = _Final.apply(lambda: grads, link, *cotangents)
         return None, None, *grads
+
+
+class _Final(torch.autograd.Function):  # type: ignore[misc]
+    """Gives gradients that raise if they are differentiated with respect to what they came from."""
+
+    @staticmethod
+    def forward(ctx: Any, grads: Callable[[], list[Any]], *sources: Any) -> tuple[Any, ...]:
+        return tuple(grads())
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> NoReturn:
+        raise TraceError(
+            "fuser_dist.torch.function has no second derivative, so autograd cannot differentiate "
+            "twice: take the first with fuser_dist.grad inside the function"
+        )
+
+
+def _refuse_tangents(tensors: Sequence[Any]) -> None:
+    if forward_ad._current_level >= 0:
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            raise TraceError("fuser_dist.torch.function has no forward mode: use backward")
 
 
 def function(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -157,6 +183,9 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
         args, kwargs = parameters.with_statics(args, kwargs)
         arguments = trees.tree_map(_summed, {"args": args, "kwargs": kwargs})
         tensors = [x for x in trees.leaves(arguments) if torch.is_tensor(x)]
+        if torch._C._are_functorch_transforms_active():
+            raise TraceError("fuser_dist.torch.function does not work under torch.func")
+        _refuse_tangents(tensors)
         with on_torch_stream():
             if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
                 this = _Call(merged)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import _mesh_resources
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -37,7 +38,9 @@ def mesh_of(device_mesh: Any) -> tuple[DeviceMesh, tuple[str, ...]]:
             f"{world()} here: start it with mpiexec, and pass the rank of fuser_dist.world() "
             "to init_process_group"
         )
-    return _within(device_mesh, device_mesh._get_root_mesh())
+    if hasattr(device_mesh, "_get_root_mesh"):
+        return _within(device_mesh, device_mesh._get_root_mesh())
+    return _within(device_mesh, _mesh_resources.get_root_mesh(device_mesh))  # PyTorch 2.9
 
 
 @functools.lru_cache(maxsize=256)
@@ -109,7 +112,9 @@ def from_dtensor(t: Any) -> ShardedArray:
     """A DTensor as a `ShardedArray` on the same memory, outside autograd."""
     if not isinstance(t, DTensor):
         raise TraceError(f"from_dtensor takes a DTensor, got a {type(t).__name__}")
-    return from_local(local_of(t), *layout_of(t))
+    array = from_local(local_of(t), *layout_of(t))
+    array.storage.share_with(t, is_source=True)
+    return array
 
 
 def layout_of(t: Any) -> tuple[DeviceMesh, Spec, Shape]:
@@ -137,7 +142,10 @@ def to_dtensor(array: ShardedArray, device_mesh: Any) -> Any:
             f"to_dtensor: no placements on {device_mesh} give each rank its part of {array.type}: "
             "reshard it to plain cuts, with the mesh's dimensions in their order"
         )
-    return placed_as(array, device_mesh, placements)
+    result = placed_as(array, device_mesh, placements)
+    for tensor in (result, local_of(result)):
+        array.storage.share_with(tensor, is_source=False)
+    return result
 
 
 reshard = Jitted(ops.reshard, ("spec",))

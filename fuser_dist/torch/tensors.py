@@ -15,6 +15,7 @@ from fuser_dist.ir.dtypes import BFLOAT16, FLOAT8S, DType
 from fuser_dist.ir.factors import Shape
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import Spec
+from fuser_dist.runtime.foreign import detached
 
 _MOST_TYPES = 4096
 _types: dict[Any, ArrayType] = {}
@@ -38,8 +39,18 @@ def on_torch_stream() -> contextlib.AbstractContextManager[Any]:
     stream = torch.cuda.current_stream(device)
     if stream.cuda_stream == cupy.cuda.get_current_stream().ptr:
         return contextlib.nullcontext()
-    ours: contextlib.AbstractContextManager[Any] = cupy.cuda.Stream.from_external(stream)
+    ours: contextlib.AbstractContextManager[Any] = cupy.cuda.Stream.from_external(_Lent(stream))
     return ours
+
+
+class _Lent:
+    """A stream of PyTorch under the protocol that CuPy takes, which PyTorch 2.9 does not speak."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream.cuda_stream
 
 
 def borrowed(
@@ -49,14 +60,15 @@ def borrowed(
 
     Once a kind of tensor has proved to need no copy, the next of that kind takes only its address.
     """
-    session, address = current_session(), tensor.data_ptr()
+    session, tensor = current_session(), detached(tensor, "a tensor")
+    address = tensor.data_ptr()
     past = address % VECTOR_BYTES
     place = session.world.rank, session.world.size, session.backend.target.backend, tensor.device
     kind = tensor.shape, tensor.stride(), tensor.dtype, past
     key = place, kind, mesh, mesh and mesh.names, spec, shape
     known = _types.get(key)
     if known is not None:
-        return ShardedArray(known, Storage(session, tensor.detach(), address - past))
+        return ShardedArray(known, Storage(session, tensor, address - past))
     if mesh is None:
         array = replicated(session, session.backend.adopt(tensor))
     else:

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import fuser_dist as fuser
 from fuser_dist import ops
@@ -104,3 +105,34 @@ def test_work_is_ordered_on_pytorchs_current_stream():
             torch.cuda._sleep(20_000_000)
             (grad,) = torch.autograd.grad(y, x, torch.full_like(y, 3))
             assert (y == value**2).all() and (grad == 6 * value).all()
+
+
+def test_what_the_bridge_cannot_do_is_an_error():
+    cube, a = function(lambda a: ops.sum(a**3)), leaf(2)
+    value = cube(a)
+    (slope,) = torch.autograd.grad(value, a, create_graph=True)
+    assert_close(slope, 3 * a**2)
+    with pytest.raises(fuser.TraceError, match="no second derivative"):
+        torch.autograd.grad(value + slope.square().sum(), a)
+
+    with forward_ad.dual_level():
+        assert_close(cube(a.detach()), value)
+        with pytest.raises(fuser.TraceError, match="no forward mode"):
+            cube(forward_ad.make_dual(a.detach(), torch.ones_like(a)))
+    for transform in (torch.func.vmap, torch.func.grad):
+        with pytest.raises(fuser.TraceError, match=r"torch\.func"):
+            transform(cube)(a.detach())
+
+
+def test_a_tensor_that_only_notes_its_sign():
+    z, double = torch.tensor([1 + 2j, 3 - 4j], device=DEVICE), fuser.jit(lambda x: 2 * x)
+    layer = function(double)
+    for x in (z.imag, z.conj().imag, z.imag):
+        assert layer(x).tolist() == double(x).gather().tolist() == (2 * x).tolist()
+
+
+def test_a_tensor_without_dense_data():
+    for x in (torch.eye(2).to_sparse(), torch.eye(2, device="meta")):
+        for call in (function(ops.sum), fuser.jit(ops.sum), lambda x: fuser.shard(x, line(1))):
+            with pytest.raises(fuser.ShapeError, match=r"no dense array|has no data"):
+                call(x)
