@@ -6,7 +6,6 @@ other axis its value, and a split that does not divide gives a guard. For 1000 e
 `blockIdx.x * 64 + threadIdx.x` and guarded by `item < 250`.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -88,13 +87,17 @@ class Loops:
             return made.source.extent // made.inner.extent
         return axis.extent
 
+    def _is_workers(self, axis: IterDomain) -> bool:
+        """Whether the launch may shrink this axis to the blocks that fit the device at once."""
+        return self.nest.persistent and axis is self.nest.leaves(P.BIDx)[0]
+
+    def _varies(self, axis: IterDomain) -> bool:
+        return self.nest.is_open(axis) or self._is_workers(axis)
+
     def extent(self, axis: IterDomain) -> str:
         """As the kernel knows it."""
-        if axis.parallel_type in BLOCKS:
-            first, *others = self.nest.leaves(axis.parallel_type)
-            if axis is first and self.nest.persistent:
-                grid = _HARDWARE[axis.parallel_type].replace("blockIdx", "gridDim")
-                return f"index_t({grid} / {math.prod(other.extent for other in others)})"
+        if self._is_workers(axis):
+            return f"index_t(gridDim.x / {self.nest.extent(P.BIDx) // axis.extent})"
         if not self.nest.is_open(axis):
             return str(self._count(axis))
         if axis not in self._numbers:
@@ -128,7 +131,7 @@ class Loops:
             return self.value(use.outer) * use.inner.extent + self.value(use.inner)
         if isinstance(use, Merge):
             return self._divide(self.value(use.result), use.inner)[axis is use.inner]
-        if kind not in _HARDWARE:
+        if kind not in _HARDWARE or (axis.extent == 1 and not self._varies(axis)):
             return self._lanes if axis is self._vector else ZERO
         rest = Index.of(Var(f"index_t({_HARDWARE[kind]})", self.nest.extent(kind), loops=()))
         for leaf in self.nest.leaves(kind)[:0:-1]:

@@ -92,7 +92,12 @@ def sorted_oracle(x):
 
 PROGRAMS = {
     pointwise: (lambda x, y: x * y + 1, lambda x, y: x * y + 1, normal(37, 111), normal(111)),
-    transpose: (lambda x: ops.exp(x).mT, lambda x: np.exp(x).mT, normal(2, 136, 200)),
+    transpose: (
+        lambda x, y: ops.exp(x).mT + y,
+        lambda x, y: np.exp(x).mT + y,
+        normal(2, 136, 200),
+        normal(2, 200, 136),
+    ),
     "reduction": (lambda x: ops.sum(x * x, 1), lambda x: np.sum(x * x, 1), normal(11, 1000)),
     "normalization": (ops.softmax, softmax, normal(11, 1000)),
     greedy: (

@@ -75,7 +75,7 @@ def _schedule(
         nest.peel(groups, min(groups.extent, at_once), P.BIDx)
     else:
         groups.parallelize(P.BIDx)
-    parts = shape.parts, P.BIDx if shape.clustered else P.BIDy
+    parts = shape.parts, P.BIDy if shape.parts > nest.cluster else P.BIDx
     nest.tile(columns, P.Serial, parts, (shape.items, P.Group), (shape.along, along))
 
     if shape.hold:
