@@ -77,6 +77,8 @@ class RowKernel:
         with loops.repeat(out, steps), loops.clamped(out, "row"):
             self._declare_skew()
             if nest.stages > 1:
+                for value in program.of_the_row:  # or they would queue behind the whole next row
+                    out.name(value)
                 self._fetch_ahead(fetched, inside=True)
             elif fetched:
                 self._fetch(fetched, "0")

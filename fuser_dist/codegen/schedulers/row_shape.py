@@ -157,6 +157,7 @@ def _parts(rows: Rows, blocks: int, taken: int, target: Target) -> int:
 def _streaming(rows: Rows, target: Target) -> RowShape:
     items = min(_items_in_flight(rows), _filling(rows, target) * 2)
     most = 1024 if rows.sweeps > 1 else 256
+    # A row that one block covers with one vector for each thread is read fastest that way.
     if (
         rows.sweeps == 1
         and rows.loaded >= 16
@@ -176,12 +177,13 @@ def _outer(rows: Rows, target: Target) -> RowShape:
     if rows.columns <= 4 * items or rows.rows >= 1024 * target.multiprocessors:
         across = min(256, ceil_div(rows.rows, 32) * 32)
         return RowShape(1, across, items, None, streams=True)
+    # If narrow blocks fill the device, none need share a row, which saves the second kernel.
     if (
         rows.only_reads
         and ceil_div(rows.rows, 8) >= target.multiprocessors
         and rows.columns >= 256 * items
     ):
-        return RowShape(64, 8, items, None, streams=True)  # which saves the second kernel
+        return RowShape(64, 8, items, None, streams=True)
     across = min(32 if rows.may_split else 8, power_of_two(rows.rows))
     along = max(32 // across, min(256 // across, power_of_two(rows.columns // items)))
     parts = _parts(rows, ceil_div(rows.rows, across), along * items, target)
