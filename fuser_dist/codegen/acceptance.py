@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from fuser_dist.codegen.patterns import Pattern, coalesce, complement, everywhere, size_of
 from fuser_dist.codegen.segment import Frame, Level, Root
-from fuser_dist.ir.nodes import Kind, Tensor
+from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.recipes import Recipe
 from fuser_dist.ir.target import Target
+from fuser_dist.ops.sorting import LONGEST_HELD
 
 MOST_ROOTS = 32
 MOST_NODES = 600
@@ -79,12 +80,22 @@ def _greedy(roots: Sequence[Root], constrained: Sequence[Root]) -> Frame:
             own = frame.with_columns(root.size // frame.rows)
             if root.size % frame.rows or coalesce(root.rows) != coalesce(own):
                 raise Refusal("the constrained and reduced axes differ")
-    scatters = [root for root in constrained if root.node.op.scatters]
-    if scatters and any(
-        r is not scatters[0] and r.node.op.kind is not Kind.POINTWISE for r in roots
-    ):
-        raise Refusal("a scatter shares its kernel with pointwise ops only")
-    return _frame(roots, space, any_width=not scatters)
+    any_width, is_strided = True, space[-1][0] > 1
+    for node in (root.node for root in constrained):
+        others = [root.node for root in roots if root.node is not node]
+        if node.op.scatters or (node.op.scans and (is_long(node) or is_strided or node.inputs[1:])):
+            if any(other.op.kind is not Kind.POINTWISE for other in others):
+                raise Refusal(f"this {node.op.name} shares its kernel with pointwise ops only")
+            any_width = False
+        elif is_long(node) and others:
+            raise Refusal("a sort of long rows takes several kernels")
+    return _frame(roots, space, any_width)
+
+
+def is_long(node: Node) -> bool:
+    """Whether it is a constrained op whose rows are more than one block can hold."""
+    shape, axes = node.op.iteration(node)
+    return node.op.kind is Kind.CONSTRAINED and shape[axes[0]] > LONGEST_HELD
 
 
 def _frame(roots: Sequence[Root], space: Pattern, any_width: bool = False) -> Frame:

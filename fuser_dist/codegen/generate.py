@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from fuser_dist.codegen.acceptance import Refusal
+from fuser_dist.codegen.acceptance import Refusal, is_long
 from fuser_dist.codegen.launch import Code
 from fuser_dist.codegen.loop_nest import device_axes
 from fuser_dist.codegen.problem import Problem
@@ -13,7 +13,9 @@ from fuser_dist.codegen.schedulers import (
     greedy,
     matmul,
     pointwise,
+    radix,
     rows,
+    scan,
     scatter,
     transpose,
 )
@@ -110,4 +112,8 @@ def _by_rows(problem: Problem) -> Code:
         return rows.lower(problem, rows.schedule(problem))
     if any(node.op.scatters for node in problem.segment.roots):
         return scatter.lower(problem, scatter.schedule(problem))
+    if scan.takes(problem.segment):
+        return scan.lower(problem, scan.schedule(problem))
+    if any(map(is_long, problem.segment.roots)):
+        return radix.lower(problem, radix.schedule(problem))
     return greedy.lower(problem, greedy.schedule(problem))

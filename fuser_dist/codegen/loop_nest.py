@@ -57,6 +57,7 @@ class LoopNest:
         self.open: set[IterDomain] = set()
         # Producers are computed left of all that derives from these, and held.
         self.uninlinable: set[IterDomain] = set()
+        self.in_step = {"row"}  # the roles whose loops have barriers inside
         self.hold = Hold.REGISTERS
         self.stages = 1  # with 2, the next step's operands are fetched during this one
         self.cluster = 1  # how many neighbouring blocks share their shared memory

@@ -109,13 +109,13 @@ class Loops:
         """For each loop: the axis that it counts, and its variable.
 
         A Serial axis over blocks or threads counts what they were split from, in steps of their
-        number. Rows have barriers, so a block's threads must take equally many steps over them.
+        number. In a loop with barriers, a block's threads must take equally many steps.
         """
         counters = {}
         for leaf in self.nest.sequential():
             axis, stem = leaf, "i" if leaf.parallel_type is P.Group else "step"
             if stem == "step" and isinstance(leaf.origin, Split) and leaf is leaf.origin.outer:
-                allowed = BLOCKS + THREADS * ("row" not in self.nest.roles_of(leaf))
+                allowed = BLOCKS + THREADS * self.nest.roles_of(leaf).isdisjoint(self.nest.in_step)
                 if all(piece.parallel_type in allowed for piece in leaf.origin.inner.pieces()):
                     axis, stem = leaf.origin.source, "first" if leaf.is_reduction else stem
             counters[leaf] = axis, Var(self._name(self._prefix + stem), axis.extent)

@@ -16,8 +16,10 @@ from fuser_dist.mesh.parallel_type import ParallelType
 _HEADERS = {
     "float8": ("float8_",),
     "random": ("philox(",),
-    "reduce": ("over_lanes<", "over_y<", "over_team<", "_row<", "WARP"),
-    "whole_axis": ("_row<",),
+    "reduce": ("over_lanes<", "over_y<", "over_team<", "_row<", "WARP", "Order<", "Stretch<"),
+    "scan": ("scan_row<", "Stretch<"),
+    "sort": ("Order<",),
+    "radix": ("RadixPass<",),
 }
 
 

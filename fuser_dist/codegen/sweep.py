@@ -25,6 +25,17 @@ def moves_as_vectors(indexer: Indexer, size: int) -> bool:
     return not any(access.lane_by_lane for access in large_accesses(indexer, size))
 
 
+def runs_across_rows(indexer: Indexer, size: int, by_default: bool) -> bool:
+    """Whether more of the memory is contiguous from row to row than along a row."""
+    votes = sum(
+        access.dtype.itemsize * (("row" in atom.loops) - ("column" in atom.loops))
+        for access in large_accesses(indexer, size)
+        for atom, stride in access.address.terms.items()
+        if abs(stride) == 1 and "column" in access.address.loops
+    )
+    return votes > 0 if votes else by_default
+
+
 def require_vectors(indexer: Indexer, size: int) -> None:
     if not moves_as_vectors(indexer, size):
         raise Refusal(f"vectors of {indexer.width} are not contiguous and aligned in every tensor")

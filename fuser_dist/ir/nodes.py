@@ -190,6 +190,7 @@ class Op:
     needs_same_bits: ClassVar[bool] = False
     # Whether a constrained op runs over its result, and reads its operands anywhere.
     scatters: ClassVar[bool] = False
+    scans: ClassVar[bool] = False  # whether a constrained op can take its axis a stretch at a time
     # Whether, of the ranks' parts of a pending sum, only one holds each value and the rest zeros.
     looks_up: ClassVar[bool] = False
     ends_kernel: ClassVar[bool] = False  # its result is stored, and only later kernels read it

@@ -9,6 +9,7 @@ from fuser_dist.ops import creation as creation
 from fuser_dist.ops import hand_schedule as hand_schedule
 from fuser_dist.ops import placement as placement
 from fuser_dist.ops import pointwise as pointwise
+from fuser_dist.ops import runs as runs
 from fuser_dist.ops import subscripts as subscripts
 from fuser_dist.ops.accumulations import count_nonzero, cumulative_prod, diff, logsumexp
 from fuser_dist.ops.arranging import (

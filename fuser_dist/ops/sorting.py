@@ -18,8 +18,12 @@ from fuser_dist.ops.creation import full, table
 from fuser_dist.ops.indexing import gather, scatter_sum
 from fuser_dist.ops.pointwise import astype
 from fuser_dist.ops.reduction import UFUNCS, accumulated_dtype
+from fuser_dist.ops.shape import reshape
 from fuser_dist.ops.slicing import pad_axis
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, apply_all, as_view
+
+LONGEST_HELD = 8192  # values of a row that one block of a GPU sorts or scans on chip
+_CHUNK = 4096  # a top-k of a longer row first finds that of each chunk
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,24 @@ class Sort(Op):
         return [scatter_sum(outputs[1], cotangents[0], self.axis, inputs[0].shape)]
 
     def local(self, shard: Shard, *inputs: Tensor) -> Op | Sequence[Tensor]:
-        if inputs[0].shape[self.axis] > 1:
-            return self
-        return [inputs[0], full(inputs[0].shape, 0, INT64).tensor]
+        length = inputs[0].shape[self.axis]
+        if self.descending and length > LONGEST_HELD and 4 * self.count <= _CHUNK:
+            return self._by_chunks(shard, TensorView(inputs[0]))
+        return self if length > 1 else [inputs[0], full(inputs[0].shape, 0, INT64).tensor]
+
+    def _by_chunks(self, shard: Shard, x: TensorView) -> Sequence[Tensor]:
+        """The top of the chunks' tops. Those stay in order, so ties still go to the lower index."""
+        axis, count, length = self.axis, self.count, x.shape[self.axis]
+        chunks = -(-length // _CHUNK)
+        size = -(-length // chunks)
+        padded = pad_axis(x, axis, 0, chunks * size - length, dtypes.identity("max", x.dtype))
+        parts = reshape(padded, (*x.shape[:axis], chunks, size, *x.shape[axis + 1 :]))
+        tops, places = (
+            reshape(own, replaced(x.shape, axis, chunks * count))
+            for own in apply_all(Sort(axis + 1, True, count), parts)
+        )
+        top, chosen = map(TensorView, emit_local(Sort(axis, True, count), shard, tops.tensor))
+        return [top.tensor, (chosen // count * size + gather(places, chosen, axis)).tensor]
 
     def shortlist(self, node: Node, ranks: Sequence[int]) -> tuple[int, Op, Op] | None:
         listed = ranks[self.axis] * self.count
@@ -122,6 +141,7 @@ class Scan(Op):
     """The running "sum", "prod", "max" or "min", each element included."""
 
     kind = Kind.CONSTRAINED
+    scans = True
     axis: int
     combine: str = "sum"
     reverse: bool = False

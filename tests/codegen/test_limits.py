@@ -76,8 +76,8 @@ def test_a_kernel_with_many_constants_or_offsets():
 
 
 def test_rows_beyond_32_bit_positions():
-    (scan,) = planned(ops.cumulative_sum, (2**31 + 5,))
-    assert "typedef int64 index_t" in scan.source and f"index_t({2**31 + 5})" in scan.source
+    totals, _, scan = planned(ops.cumulative_sum, (2**31 + 5,))
+    assert "typedef int64 index_t" in totals.source and "typedef int64 index_t" in scan.source
     with pytest.raises(BackendError, match="sorts rows of up to 2130706432 values"):
         planned(ops.sort, (2**31 + 5,))
 

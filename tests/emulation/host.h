@@ -42,6 +42,8 @@ DEVICE unsigned __ballot_sync(unsigned, bool vote) {
   for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane]) << lane;
   return bits;
 }
+DEVICE int __popc(unsigned bits) { return __builtin_popcount(bits); }
+DEVICE void atomicAdd(int* to, int value) { *to += value; }
 DEVICE int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 template <typename T> DEVICE T* in_block(T* own, int block) {

@@ -26,6 +26,7 @@ from fuser_dist.ops.creation import Table
 from fuser_dist.ops.elementwise import OrderKey
 from fuser_dist.ops.pointwise import Marker
 from fuser_dist.ops.reduction import UFUNCS
+from fuser_dist.ops.runs import LastPositions, RunTotals
 from fuser_dist.ops.tensor_view import apply
 from tests.ops.programs import Program
 from tests.ops.steps import STEPS
@@ -190,6 +191,6 @@ def test_every_rule_holds():
     for sample in samples:
         check_rule(rng, *sample)
         check_linearity(*sample)
-    # A table exists only in one rank's own program, and so has no rule.
-    for op in set(declared_ops()) - {Table}:
+    # These exist only in one rank's own program, and so are never cut.
+    for op in set(declared_ops()) - {Table, RunTotals, LastPositions}:
         assert any(isinstance(node.op, op) for node, *_ in samples), f"no call reaches {op}"

@@ -1,6 +1,12 @@
 // Reductions across threads. Each combines in a fixed order, and gives all its threads one result.
 constexpr uint32 WARP = 0xffffffffu;
 
+// A team is one warp, or all X threads of a block.
+template <int X> DEVICE void sync_team() {
+  if (X == 32) __syncwarp();
+  else __syncthreads();
+}
+
 // Over the lanes whose numbers differ only in the bits from LOW up to, but without, HIGH.
 template <typename Op, int LOW, int HIGH, typename T> DEVICE T over_lanes(T value) {
 #pragma unroll

@@ -1,7 +1,7 @@
-"""Greedy: sorts and scans, fused with the ops around them. A warp or a block owns each row.
+"""Greedy: sorts and scans of short rows, fused with their neighbours. A warp or a block owns a row.
 
 Such an op needs its whole axis, so that axis is uninlinable. Its operand is computed left of it,
-into an array over all that is right of there: in shared memory, or in scratch if it is too long.
+into an array over all that is right of there: in shared memory, or in scratch once that is full.
 """
 
 import math
@@ -15,21 +15,19 @@ from fuser_dist.codegen.loop_nest import BLOCKS, THREADS, LoopNest
 from fuser_dist.codegen.loops import Loops, text
 from fuser_dist.codegen.printer import Printer
 from fuser_dist.codegen.problem import Problem, element_at
+from fuser_dist.codegen.schedulers.radix import counters, order_type
 from fuser_dist.codegen.schedulers.totals import Total, combine_along_x
 from fuser_dist.codegen.sweep import Statement, Work, ceil_div, do_lanes, power_of_two
 from fuser_dist.codegen.values import Value, identity_literal, value_type
-from fuser_dist.errors import BackendError
 from fuser_dist.ir.dtypes import INT32, DType, compute_dtype
 from fuser_dist.ir.index import ZERO, Index, unflatten
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.recipes import Recipe
 from fuser_dist.mesh.parallel_type import ParallelType as P
-from fuser_dist.ops.sorting import Scan, Sort
+from fuser_dist.ops.sorting import Scan
 
 ITEMS = 8  # of one thread, until a block is full
 MOST_THREADS = 1024
-LONGEST_SORT = 2**31 - 2**24  # its positions have 32 bits
-MOST_SELECTED = 64  # a top-k up to here takes its values one by one, and does not sort
 
 
 def schedule(problem: Problem) -> LoopNest:
@@ -132,28 +130,17 @@ class _Kernel:
             self.routines[operand.stage],
         )
         if isinstance(op, Scan):
-            group = min(ceil_div(length, x), 2 * ITEMS) | 1
-            options = f"{x}, {group}, {op.combine.capitalize()}, {str(op.reverse).lower()}"
-            identity, slots = identity_literal(op.combine, dtype), self._array(dtype, 32)
-            routines.append(
-                f"scan_row<{options}>({values}, index_t({length}), {identity}, {slots});"
+            options = f"{x}, {length}, {op.combine.capitalize()}, {str(op.reverse).lower()}"
+            identity, slots = identity_literal(op.combine, dtype), self._array(dtype, 64)
+            routines.append(f"scan_row<{options}>({values}, {identity}, {slots});")
+        else:
+            indices, counts = self._array(INT32, length), self._array(INT32, counters(x))
+            options = (
+                f"{order_type(node)}, {x}, {length}, {node.outputs[0].size // self.frame.rows}"
             )
-            self._define(node.outputs[0], element(values, ctype, column))
-            return
-        assert isinstance(op, Sort)
-        if length > LONGEST_SORT:
-            raise BackendError(
-                f"a GPU sorts rows of up to {LONGEST_SORT} values, got {length}", node.line
-            )
-        selects = op.count <= MOST_SELECTED and op.count * 2 <= length
-        indices = self._array(INT32, op.count if selects else length)
-        call = f"_row<{x}, {str(op.descending).lower()}>({values}, {indices}, {length}"
-        routines.append(
-            f"select{call}, {op.count}, {self._array(INT32, 32)});" if selects else f"sort{call});"
-        )
-        index = element(indices, "int64", column)
-        self._define(node.outputs[0], element(values, ctype, index if selects else column))
-        self._define(node.outputs[1], index)
+            routines.append(f"sort_row<{options}>({values}, {indices}, {counts});")
+            self._define(node.outputs[1], element(indices, "int64", column))
+        self._define(node.outputs[0], element(values, ctype, column))
 
     def _each_row(self) -> AbstractContextManager[None]:
         return self.loops.items(self.out, "row") if self.held else nullcontext()

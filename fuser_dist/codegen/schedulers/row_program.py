@@ -10,7 +10,7 @@ from fuser_dist.codegen.patterns import Pattern, size_of
 from fuser_dist.codegen.problem import Problem, element_at
 from fuser_dist.codegen.schedulers.totals import Total
 from fuser_dist.codegen.segment import Level
-from fuser_dist.codegen.sweep import Work, is_early_load, large_accesses, widest
+from fuser_dist.codegen.sweep import Work, is_early_load, runs_across_rows, widest
 from fuser_dist.codegen.values import LANE, Packed, Value, reachable
 from fuser_dist.ir.domains import Domains, IterDomain
 from fuser_dist.ir.dtypes import DType, compute_dtype
@@ -163,7 +163,7 @@ def choose_program(
     problem: Problem, space: Pattern, partials: Mapping[Node, int], after_workers: bool
 ) -> RowProgram:
     """Picks the direction of the vectors and their width."""
-    outer = _runs_across_rows(problem, space, partials)
+    outer = _is_outer(problem, space, partials)
     fixed = after_workers and not outer  # the number of columns is known only at launch
 
     def attempt(width: int) -> tuple[Indexer, RowProgram]:
@@ -175,18 +175,11 @@ def choose_program(
     return program if outer or partials else _skewed(problem, space, program)
 
 
-def _runs_across_rows(problem: Problem, space: Pattern, partials: Mapping[Node, int]) -> bool:
-    """Whether more of the memory is contiguous from row to row than along a row."""
+def _is_outer(problem: Problem, space: Pattern, partials: Mapping[Node, int]) -> bool:
     if size_of(space) == 1 or (Level.COLUMN in problem.segment.frame.levels and not partials):
         return False
     indexer = _probe(problem, space, False, 1, partials).indexer
-    votes = sum(
-        access.dtype.itemsize * (("row" in atom.loops) - ("column" in atom.loops))
-        for access in large_accesses(indexer, size_of(space) * size_of(space, False))
-        for atom, stride in access.address.terms.items()
-        if abs(stride) == 1 and "column" in access.address.loops
-    )
-    return votes > 0 if votes else space[-1][1]
+    return runs_across_rows(indexer, size_of(space) * size_of(space, False), space[-1][1])
 
 
 def _skewed(problem: Problem, space: Pattern, plain: RowProgram) -> RowProgram:

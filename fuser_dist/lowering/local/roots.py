@@ -105,6 +105,7 @@ def _root(node: Node, inline: Mapping[Tensor, object], order: Mapping[Node, int]
     if node.op.scatters:
         visit(node, None)
     elif node.op.kind in (Kind.REDUCTION, Kind.CONSTRAINED):
+        stack += [(tensor, None) for tensor in node.inputs[1:]]
         stack.append((node.inputs[0], everywhere(node.inputs[0].size)))
     else:
         visit(node, everywhere(node.outputs[0].size))
