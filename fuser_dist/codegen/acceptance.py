@@ -50,6 +50,8 @@ def _check_hand_schedule(own: Root, recipe: Recipe, roots: Sequence[Root], frame
 
 
 def _accept(roots: Sequence[Root], target: Target) -> tuple[str, Frame]:
+    if any(root.node.op.scaled_block for root in roots):
+        return "quantize", _quantizing(roots)
     by_kind = {kind: [r for r in roots if r.node.op.kind is kind] for kind in Kind}
     if by_kind[Kind.CONSTRAINED]:
         return "greedy", _greedy(roots, by_kind[Kind.CONSTRAINED])
@@ -70,6 +72,23 @@ def _accept(roots: Sequence[Root], target: Target) -> tuple[str, Frame]:
         if frame.columns > long and frame.rows < together * target.multiprocessors:
             raise Refusal("the rows are too long and too few to give each to one block")
     return "normalization" if frame.feeds_back or crossed else "reduction", frame
+
+
+def _quantizing(roots: Sequence[Root]) -> Frame:
+    """Up to two roundings of matrices of one shape, and pointwise ops over the same elements."""
+    rounding = [root.node for root in roots if root.node.op.scaled_block]
+    if len({node.inputs[0].shape for node in rounding}) > 1:
+        raise Refusal("the iteration spaces differ")
+    if len(rounding) > 2:
+        raise Refusal("more than two roundings to FP8 would not fit in registers")
+    results, full = {t for node in rounding for t in node.outputs}, rounding[0].inputs[0].size
+    for root in roots:
+        op = root.node.op
+        if (op.kind is not Kind.POINTWISE and not op.scaled_block) or op.hand_schedule:
+            raise Refusal("rounding to FP8 shares its kernel with pointwise ops only")
+        if not results.isdisjoint(root.reads):
+            raise Refusal("what is rounded to FP8 can only be read from memory")
+    return _frame(roots, everywhere(full))
 
 
 def _greedy(roots: Sequence[Root], constrained: Sequence[Root]) -> Frame:

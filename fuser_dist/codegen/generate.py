@@ -13,6 +13,7 @@ from fuser_dist.codegen.schedulers import (
     greedy,
     matmul,
     pointwise,
+    quantize,
     radix,
     rows,
     scan,
@@ -100,6 +101,8 @@ def _generate(keyed: _Keyed) -> Code:
         if tiling := _tiling(keyed):
             return transpose.lower(problem, tiling, transpose.schedule(problem, tiling))
         return pointwise.lower(problem, pointwise.schedule(problem))
+    if problem.segment.scheduler == "quantize":
+        return quantize.lower(problem, quantize.schedule(problem))
     for promised in range(limit, 0, -_SHARED_STEP):
         code = _by_rows(problem._replace(target=replace(problem.target, shared_bytes=promised)))
         if all(launch.shared_bytes <= limit for launch in code.launches):

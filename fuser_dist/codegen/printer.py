@@ -14,9 +14,19 @@ from fuser_dist.mesh.parallel_type import ParallelType
 
 # The headers beyond the first three, each with the calls that show a need for it.
 _HEADERS = {
-    "float8": ("float8_",),
+    "float8": ("float8_", "_scales("),
     "random": ("philox(",),
-    "reduce": ("over_lanes<", "over_y<", "over_team<", "_row<", "WARP", "Order<", "Stretch<"),
+    "reduce": (
+        "over_lanes<",
+        "over_y<",
+        "over_team<",
+        "_row<",
+        "WARP",
+        "Order<",
+        "Stretch<",
+        "_scales(",
+    ),
+    "scales": ("_scales(",),
     "scan": ("scan_row<", "Stretch<"),
     "sort": ("Order<",),
     "radix": ("RadixPass<",),

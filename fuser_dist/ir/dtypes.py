@@ -47,6 +47,12 @@ def compute_dtype(dtype: DType) -> DType:
     return FLOAT32 if dtype in NARROW_FLOATS else dtype
 
 
+def in_tf32(array: np.ndarray) -> np.ndarray:
+    """float32, rounded to the 10 bits of fraction that tensor cores keep of it."""
+    rounded = ((array.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+    return np.where(np.isnan(array), array, rounded)
+
+
 def _category(dtype: DType) -> int:
     return 2 if dtype in FLOATS else int(dtype != BOOL)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fuser_dist.mesh.cuts import (
     Cuts,
+    block_cuts,
     join_cuts,
     merge_cuts,
     part_cuts,
@@ -23,10 +24,15 @@ Assignment = Mapping[Factor, Cuts]
 
 
 class Dim(NamedTuple):
-    """One tensor axis: the product of its factors, or, if `joined`, the factors end to end."""
+    """One tensor axis: the product of its factors, or, if `joined`, the factors end to end.
+
+    With a `block`, it has one entry for each that many positions of its one factor, as FP8's scales
+    do. It follows cuts that keep the blocks whole. Under other cuts every rank has all of it.
+    """
 
     factors: tuple[Factor, ...]
     joined: bool = False
+    block: int = 1
 
 
 Dims = tuple[Dim, ...]
@@ -75,7 +81,10 @@ class Rule:
         """The cuts that `sharding` gives each factor, less those the op cannot follow."""
         found: dict[Factor, Cuts] = {}
         for dim, cuts in zip(axes, sharding.cuts, strict=True):
-            if cuts and dim.factors:
+            if dim.block > 1:
+                count, rest = divmod(self.extents[dim.factors[0]], dim.block)
+                found[dim.factors[0]] = () if rest else merge_cuts((count, dim.block), (cuts, ()))
+            elif cuts and dim.factors:
                 extents = tuple(self.extents[factor] for factor in dim.factors)
                 parts = (part_cuts if dim.joined else split_cuts)(extents, cuts)
                 found.update(zip(dim.factors, parts, strict=True))
@@ -112,15 +121,19 @@ class Rule:
         for dim in axes:
             extents = [self.extents[factor] for factor in dim.factors]
             parts = [self.cuts(factor, assignment) for factor in dim.factors]
+            if dim.block > 1:
+                shape.append(-(-extents[0] // dim.block))
+                cuts.append(block_cuts(extents[0], parts[0], dim.block) or ())
+                continue
             shape.append(sum(extents) if dim.joined else math.prod(extents))
             cuts.append(join_cuts(parts) if dim.joined else merge_cuts(extents, parts))
         return Sharding(mesh, tuple(shape), tuple(cuts))
 
     def result_sharding(self, i: int, assignment: Assignment, mesh: DeviceMesh | None) -> Sharding:
         """As `sharding`, with what is left pending."""
-        gone = self.combined - set(factors_of(self.results[i]))
-        pending = sorted(cut.axis for factor in gone for cut in assignment.get(factor, ()))
         sharding = self.sharding(self.results[i], assignment, mesh)
+        combined = {cut.axis for factor in self.combined for cut in assignment.get(factor, ())}
+        pending = sorted(combined.difference(sharding.cut_axes))
         return sharding._replace(combine=self.combine).with_pending(tuple(pending))
 
 

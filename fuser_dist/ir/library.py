@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from fuser_dist.ir.dtypes import HALVES, DType
+from fuser_dist.ir.dtypes import FLOAT8S, HALVES, DType
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.nodes import Kind, Op, Tensor, Type
 from fuser_dist.ir.target import Rates, Target
@@ -63,6 +63,8 @@ class LibraryOp(Op):
         raise NotImplementedError
 
 
-def product_seconds(products: int, dtype: DType, rates: Rates) -> float:
+def product_seconds(products: int, dtype: DType, rates: Rates, tf32: bool = False) -> float:
     """How long a GEMM takes to multiply and add that many pairs of numbers."""
+    if dtype in FLOAT8S or tf32:
+        return 2 * products / (rates.tf32_flops if tf32 else rates.fp8_flops)
     return 2 * products / (rates.half_flops if dtype in HALVES else rates.float_flops)

@@ -215,6 +215,11 @@ class Op:
         return self
 
     @property
+    def scaled_block(self) -> Shape | None:
+        """If it rounds matrices to FP8: the rows and the columns that share a scale."""
+        return None
+
+    @property
     def hand_schedule(self) -> Recipe | None:
         """The loop domain that the user gave its kernel."""
         return None

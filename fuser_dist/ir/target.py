@@ -32,6 +32,15 @@ class Rates:
     network_seconds: float = 30e-6
     transfer_share: float = 16 / 132  # of the multiprocessors, while a transfer runs
 
+    @property
+    def fp8_flops(self) -> float:
+        """Tensor cores are twice as fast in 8 bits, but block scales take back part of that."""
+        return 1.45 * self.half_flops
+
+    @property
+    def tf32_flops(self) -> float:
+        return self.half_flops / 2
+
     def save(self, path: Path) -> None:
         path.write_text(json.dumps({"version": RATES_VERSION} | asdict(self), indent=2) + "\n")
 

@@ -187,6 +187,23 @@ def split_cuts(extents: tuple[int, ...], cuts: Cuts) -> tuple[Cuts, ...]:
     return tuple(parts)
 
 
+@lru_cache(maxsize=4096)
+def block_cuts(extent: int, cuts: Cuts, block: int) -> Cuts | None:
+    """The same cuts on an axis with one entry for each `block` positions, the last maybe fewer.
+
+    None if they part a block: for blocks of 128, 512 over 2 ranks is aligned, and 384 is not.
+    """
+    count, coarse = -(-extent // block), []
+    for cut in cuts:
+        runs, units = [-(-n // block) for n in cut.runs], [math.lcm(n, block) for n in cut.units]
+        if sum(runs) * cut.repeat != count:
+            return None
+        coarse.append(with_runs(cut, runs, [n // block for n in units], cut.repeat))
+    (edges, owners), fine = _pieces(count, tuple(coarse)), _pieces(extent, cuts)
+    same = all(map(np.array_equal, (np.minimum(edges * block, extent), owners), fine))
+    return tuple(coarse) if same else None
+
+
 def join_cuts(parts: Sequence[Cuts]) -> Cuts:
     """The cuts of axes laid end to end. All `parts` name the same mesh axes in the same order."""
     return tuple(

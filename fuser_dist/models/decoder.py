@@ -55,6 +55,7 @@ class Decoder(ABC):
 
     vocab_size: int
     tie_word_embeddings: bool = False
+    precision: str | None = None  # of the layers' products, but not the head's; see `ops.linear`
     # With either, transformers forgets the older keys while it generates.
     sliding_window: int | None = None
     attention_chunk_size: int | None = None
@@ -66,6 +67,7 @@ class Decoder(ABC):
             if name in config and not is_supported(config[name]):
                 raise CheckpointError(f"the setting {name} = {config[name]!r} is not supported")
         given = {f.name: config[f.name] for f in fields(cls) if config.get(f.name) is not None}
+        given.pop("precision", None)  # the caller's choice, whatever a checkpoint means by it
         given |= {
             f.name: False for f in fields(cls) if f.type is bool and config.get(f.name, 0) is None
         }

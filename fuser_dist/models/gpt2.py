@@ -62,7 +62,8 @@ class GPT2(Decoder):
             return ops.layer_norm(x, scale, shift, self.layer_norm_epsilon)
 
         def linear(x: TensorView, name: str) -> TensorView:
-            return ops.linear(x, weights[f"{name}.weight"].T, weights[f"{name}.bias"])
+            weight, bias = weights[f"{name}.weight"].T, weights[f"{name}.bias"]
+            return ops.linear(x, weight, bias, precision=self.precision)
 
         heads, size = self.cache_axes[1:]
         x = ops.embedding(tokens, weights["wte.weight"])

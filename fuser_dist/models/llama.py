@@ -66,7 +66,8 @@ class Llama(Decoder):
             return ops.rms_norm(x, weights[f"{name}.weight"], self.rms_norm_eps)
 
         def linear(x: TensorView, name: str) -> TensorView:
-            return ops.linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+            weight, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
+            return ops.linear(x, weight, bias, precision=self.precision)
 
         layers, key_heads, size = self.cache_axes
         queries, keys = self.num_attention_heads * size, key_heads * size

@@ -52,7 +52,7 @@ def stored_as(dtype: DataType) -> dtypes.DType:
 
 def unsupported(what: str) -> ShapeError:
     return ShapeError(
-        f"{what} is not supported: fuser_dist has no complex, 8-bit or 4-bit floating types"
+        f"{what} is not supported: this interface has no complex, 8-bit or 4-bit floating types"
     )
 
 

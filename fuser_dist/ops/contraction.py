@@ -26,6 +26,7 @@ from fuser_dist.ir.target import Rates
 from fuser_dist.ops import reduction
 from fuser_dist.ops.arguments import broadcast_shapes
 from fuser_dist.ops.pointwise import Marker, astype, promoted
+from fuser_dist.ops.scaled_product import check_precision, contract_in_fp8, uses_tf32
 from fuser_dist.ops.shape import permute_dims, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
 
@@ -45,6 +46,7 @@ class Contract(LibraryOp):
     result: str
     dtype: DType
     gives_weight: bool = False
+    tf32: bool = False  # whether tensor cores may round its float32 operands
 
     def extents(self, a: Shape, b: Shape) -> dict[Factor, int]:
         return dict(zip(self.a + self.b, a + b, strict=True))
@@ -87,8 +89,8 @@ class Contract(LibraryOp):
         a, b = inputs
         g = astype(cotangents[0], a.dtype)
         return [
-            apply(Contract(self.result, self.b, self.a, a.dtype), g, b),
-            apply(Contract(self.result, self.a, self.b, b.dtype, gives_weight=True), g, a),
+            apply(Contract(self.result, self.b, self.a, a.dtype, False, self.tf32), g, b),
+            apply(Contract(self.result, self.a, self.b, b.dtype, True, self.tf32), g, a),
         ]
 
     def on_chunk(self, shape: Shape) -> Op:
@@ -99,19 +101,25 @@ class Contract(LibraryOp):
         return self.gives_weight
 
     def arithmetic_seconds(self, shapes: Sequence[Shape], dtype: DType, rates: Rates) -> float:
-        return product_seconds(math.prod(self.extents(*shapes).values()), dtype, rates)
+        return product_seconds(math.prod(self.extents(*shapes).values()), dtype, rates, self.tf32)
 
     def __str__(self) -> str:
         return f"contract<{self.a},{self.b}->{self.result}>"
 
 
 def contract(
-    a: Operand, b: Operand, labels: tuple[str, str, str], out_dtype: Any, bias: Operand = None
+    a: Operand,
+    b: Operand,
+    labels: tuple[str, str, str],
+    out_dtype: Any,
+    bias: Operand = None,
+    precision: str | None = None,
 ) -> TensorView:
     """The contraction over "k", in the operands' common dtype or in `out_dtype`."""
     a, b = promoted(a, b)
     if a.dtype == BOOL:
         raise ShapeError("a matrix product is not defined for bool")
+    check_precision(precision, a.dtype)
     if a.dtype in FLOAT8S:  # bfloat16 holds them exactly, and has a GEMM
         out_dtype = a.dtype if out_dtype is None else out_dtype
         a, b = astype(a, BFLOAT16), astype(b, BFLOAT16)
@@ -121,7 +129,10 @@ def contract(
     if widens and dtype != compute_dtype(a.dtype):
         a, b = astype(a, dtype), astype(b, dtype)
     inner = dtype if widens else a.dtype if dtype == a.dtype else compute_dtype(a.dtype)
-    result = apply(Contract(*labels, inner), a, b)
+    if precision == "fp8":
+        result = contract_in_fp8(a, b, labels, inner)
+    else:
+        result = apply(Contract(*labels, inner, tf32=uses_tf32(precision, a.dtype)), a, b)
     if bias is not None:
         result = result + (bias if out_dtype is None else astype(bias, inner))
     result = apply(Marker(), result if out_dtype is None else astype(result, dtype))
@@ -129,7 +140,9 @@ def contract(
     return result
 
 
-def matmul(x1: Operand, x2: Operand, *, out_dtype: Any = None) -> TensorView:
+def matmul(
+    x1: Operand, x2: Operand, *, out_dtype: Any = None, precision: str | None = None
+) -> TensorView:
     a, b = as_view(x1), as_view(x2)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ShapeError(f"matmul: x1 of shape {a.shape} cannot multiply x2 of shape {b.shape}")
@@ -144,11 +157,16 @@ def matmul(x1: Operand, x2: Operand, *, out_dtype: Any = None) -> TensorView:
 
     result = _LABELS[: len(batch)] + "m" * (a.ndim > 1) + "n" * (b.ndim > 1)
     (a, of_a), (b, of_b) = labelled(a, "mk"), labelled(b, "kn")
-    return contract(a, b, (of_a, of_b, result), out_dtype)
+    return contract(a, b, (of_a, of_b, result), out_dtype, None, precision)
 
 
 def linear(
-    x: Operand, weight: Operand, bias: Operand = None, *, out_dtype: Any = None
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    *,
+    out_dtype: Any = None,
+    precision: str | None = None,
 ) -> TensorView:
     x, weight = as_view(x), as_view(weight)
     if not x.ndim or weight.ndim not in (1, 2) or x.shape[-1] != weight.shape[-1]:
@@ -162,4 +180,5 @@ def linear(
             f"linear: bias of shape {bias.shape} does not fit weight of shape {weight.shape}"
         )
     rows, columns = _LABELS[: x.ndim - 1], "n" * (weight.ndim - 1)
-    return contract(x, weight, (rows + "k", columns + "k", rows + columns), out_dtype, bias)
+    labels = rows + "k", columns + "k", rows + columns
+    return contract(x, weight, labels, out_dtype, bias, precision)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fuser_dist.errors import ShapeError
-from fuser_dist.ir.dtypes import BOOL, FLOAT32, DType, compute_dtype
+from fuser_dist.ir.dtypes import BFLOAT16, BOOL, FLOAT8S, FLOAT32, DType, compute_dtype
 from fuser_dist.ir.factors import Factor, Rule, Shape, dims
 from fuser_dist.ir.library import LibraryOp, product_seconds
 from fuser_dist.ir.nodes import Op, Shard, Tensor, Type
@@ -19,6 +20,7 @@ from fuser_dist.ops.creation import iota
 from fuser_dist.ops.elementwise import where
 from fuser_dist.ops.indexing import Scatter, as_index, gather, scatter_sum
 from fuser_dist.ops.pointwise import astype, promoted
+from fuser_dist.ops.scaled_product import check_precision, grouped_in_fp8, uses_tf32
 from fuser_dist.ops.shape import reshape
 from fuser_dist.ops.sorting import cumulative_sum
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply
@@ -37,6 +39,7 @@ class GroupedContract(LibraryOp):
     b: str
     result: str
     wide: bool = False  # whether half-precision operands give float32
+    tf32: bool = False
 
     def _extents(self, *shapes: Shape) -> dict[Factor, int]:
         return dict(zip(self.a + self.b + "te", sum(shapes, ()), strict=True))
@@ -68,7 +71,12 @@ class GroupedContract(LibraryOp):
         a, b, *grouping = inputs
 
         def towards(labels: str, other: TensorView, own: str) -> TensorView:
-            return apply(GroupedContract(self.result, own, labels), cotangents[0], other, *grouping)
+            return apply(
+                GroupedContract(self.result, own, labels, tf32=self.tf32),
+                cotangents[0],
+                other,
+                *grouping,
+            )
 
         return [towards(self.a, b, self.b), towards(self.b, a, self.a), None, None]
 
@@ -78,7 +86,9 @@ class GroupedContract(LibraryOp):
 
     def arithmetic_seconds(self, shapes: Sequence[Shape], dtype: DType, rates: Rates) -> float:
         extents = self._extents(*shapes)
-        return product_seconds(math.prod(extents[label] for label in "tkn"), dtype, rates)
+        return product_seconds(
+            math.prod(extents[label] for label in "tkn"), dtype, rates, self.tf32
+        )
 
     def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
         """One batched product over tiles of rows. Each group is padded to whole tiles, whose
@@ -103,14 +113,18 @@ class GroupedContract(LibraryOp):
 
         left, right, result = ("e" + own[-2:] for own in (self.a, self.b, self.result))
         dtype = compute_dtype(a.dtype) if self.result == _WEIGHTS or self.wide else a.dtype
-        product = apply(Contract(left, right, result, dtype), tiled(a, self.a), tiled(b, self.b))
+        product = apply(
+            Contract(left, right, result, dtype, tf32=self.tf32), tiled(a, self.a), tiled(b, self.b)
+        )
         if self.result == _WEIGHTS:
             total = scatter_sum(group_of_tile, product, 0, shard.shape)
             return [(total if self.wide else astype(total, a.dtype)).tensor]
         return [gather(reshape(product, (tiles * height, -1)), slot_of_row, 0).tensor]
 
 
-def grouped_mm(x: Operand, weights: Operand, offsets: Operand) -> TensorView:
+def grouped_mm(
+    x: Operand, weights: Operand, offsets: Operand, *, precision: str | None = None
+) -> TensorView:
     """Rows past the last offset give zeros."""
     (x, weights), ends = promoted(x, weights), as_index(offsets, "grouped_mm")
     if (x.ndim, weights.ndim) != (2, 3) or (*ends.shape, x.shape[1]) != weights.shape[:2]:
@@ -120,5 +134,12 @@ def grouped_mm(x: Operand, weights: Operand, offsets: Operand) -> TensorView:
         )
     if x.dtype == BOOL:
         raise ShapeError("grouped_mm is not defined for bool")
+    check_precision(precision, x.dtype)
+    if x.dtype in FLOAT8S:  # bfloat16 holds them exactly
+        wide = astype(x, BFLOAT16), astype(weights, BFLOAT16)
+        return astype(grouped_mm(*wide, ends, precision=precision), x.dtype)
+    if precision == "fp8":
+        return grouped_in_fp8(x, weights, partial(grouped_mm, offsets=ends))
     groups = reduction.sum(iota(x.shape, 0) >= ends, axis=1)
-    return apply(GroupedContract("tk", _WEIGHTS, "tn"), x, weights, groups, iota(ends.shape, 0))
+    op = GroupedContract("tk", _WEIGHTS, "tn", tf32=uses_tf32(precision, x.dtype))
+    return apply(op, x, weights, groups, iota(ends.shape, 0))

@@ -125,7 +125,7 @@ def _fraction(shape: Any, seed: Operand, dtype: DType, what: str) -> TensorView:
     """Uniform in [0, 1), with no more bits than `dtype` holds, so that none rounds to 1."""
     if dtype not in FLOATS:
         raise ShapeError(f"{what}: dtype must be a floating type, got {dtype.name}")
-    digits = min(ml_dtypes.finfo(dtype).nmant + 1, 48)
+    digits = min(ml_dtypes.finfo(dtype).nmant + 1, 48)  # type: ignore[no-untyped-call]
     key, position = as_seed(seed, what), flat_positions(as_shape(shape))
     bits = apply(RandomBits(24), key, new_stream(), position)
     if dtype == FLOAT64:

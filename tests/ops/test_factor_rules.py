@@ -44,6 +44,8 @@ CALLS = [
     lambda f, x, y, i: f(x, y, x),
 ]
 OTHERS = [
+    lambda x, y, i: ops.linear(x, y, precision="fp8"),
+    lambda x, y, i: ops.grouped_mm(y, x, ops.arange(2, 6, 3), precision="fp8"),
     lambda x, y, i: apply(OrderKey(), x),
     lambda x, y, i: ops.gelu(x, "tanh"),
     lambda x, y, i: ops.conv(x, x[:, :, :3], stride=2, padding=1),

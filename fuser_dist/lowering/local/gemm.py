@@ -10,7 +10,7 @@ import numpy as np
 
 from fuser_dist import ops
 from fuser_dist.codegen.product_op import ProductOp
-from fuser_dist.ir.dtypes import FLOATS, HALVES, DType
+from fuser_dist.ir.dtypes import FLOATS, HALVES, DType, in_tf32
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.index import Index
 from fuser_dist.ir.layout import Layout
@@ -37,13 +37,15 @@ class Gemm(ProductOp):
     bias: bool = False
     gelu: bool = False
     keeps_input: bool = False
+    tf32: bool = False
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         shape = (*inputs[0].shape[:2], inputs[1].shape[2])
         return [(shape, self.dtype)] * (1 + self.keeps_input)
 
     def numpy(self, *arrays: np.ndarray) -> Any:
-        product = arrays[0] @ arrays[1]
+        a, b = map(in_tf32, arrays[:2]) if self.tf32 else arrays[:2]
+        product = a @ b
         product = product + arrays[2] if self.bias else product
         result = TanhGelu().numpy(product) if self.gelu else product
         return (result, product) if self.keeps_input else result
@@ -60,7 +62,7 @@ class Gemm(ProductOp):
         return [result, product][: 1 + self.keeps_input]
 
     def arithmetic_seconds(self, shapes: Sequence[Shape], dtype: DType, rates: Rates) -> float:
-        return product_seconds(math.prod(shapes[0]) * shapes[1][2], dtype, rates)
+        return product_seconds(math.prod(shapes[0]) * shapes[1][2], dtype, rates, self.tf32)
 
     def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
         if self.bias or self.gelu:
@@ -74,7 +76,7 @@ class Gemm(ProductOp):
         return layout.strides[0] >= 0 and leading_dimension(layout) is not None
 
     def __str__(self) -> str:
-        return "gemm" + "+bias" * self.bias + "+gelu" * self.gelu
+        return "gemm" + " tf32" * self.tf32 + "+bias" * self.bias + "+gelu" * self.gelu
 
 
 def leading_dimension(layout: Layout) -> tuple[bool, int] | None:
@@ -104,7 +106,7 @@ def offer_gemm(node: Node, around: Surroundings) -> Offer | str | None:
     users = around.users[value]
     keeps = gelu is not None and (value in around.results or len(users) > 1)
     return Offer(
-        Gemm(op.dtype, bias is not None, gelu is not None, keeps),
+        Gemm(op.dtype, bias is not None, gelu is not None, keeps, op.tf32),
         tuple(filter(None, (node, bias, gelu))),
         node.inputs + (bias.inputs[1:] if bias else ()),
         (*gelu.outputs, *[value] * keeps) if gelu else (value,),

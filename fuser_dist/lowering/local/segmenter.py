@@ -95,6 +95,9 @@ def segment(arrangement: Arrangement, target: Target) -> list[Segment | Node]:
             if tensor.size * 2 >= root.size > 1 or everywhere(root.size) in patterns:
                 neighbours += sharing.setdefault(tensor, [])[: -_SIBLINGS_TRIED - 1 : -1]
                 sharing[tensor].append(group)
+        if node.op.scaled_block:  # both roundings of a tensor, however little they read
+            neighbours += sharing.setdefault(node.inputs[0], [])[-1:]
+            sharing[node.inputs[0]].append(group)
         small = {own for own in neighbours if max(root.size, own.current().size) < _SMALL}
         _merge_with(group, [own for own in neighbours if own not in small], order, target)
         postponed.append((group, [own for own in neighbours if own in small]))

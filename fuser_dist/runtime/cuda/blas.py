@@ -11,16 +11,17 @@ import numpy as np
 from nvmath.bindings import cublasLt as lt
 
 from fuser_dist.errors import BackendError
-from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES
+from fuser_dist.ir.dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32, FLOAT64, HALVES
 from fuser_dist.ir.target import Target
 from fuser_dist.lowering.local.gemm import Gemm, leading_dimension
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.steps import Kernel
 from fuser_dist.runtime.cuda.releases import owned
 
-_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}  # cudaDataType
-_COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}  # cublasComputeType_t, without TF32
-_MOST_WORKSPACE = 32 << 20  # what Hopper's kernels need
+DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14, E4M3: 28}  # cudaDataType
+COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}  # cublasComputeType_t
+_COMPUTE_TF32 = 77
+MOST_WORKSPACE = 32 << 20  # what Hopper's kernels need
 _SMALL_CLUSTERS = {2: (1, 1), 3: (2, 1), 5: (1, 2)}  # cublasLtClusterShape_t
 _TILES = {
     int(tile): tuple(map(int, sides))
@@ -33,7 +34,7 @@ _BEST_TILE, _BEST_TILE_DISCOUNT = (256, 128), 0.95
 _Desc, _Preference = lt.MatmulDescAttribute, lt.MatmulPreferenceAttribute
 
 
-def _set(setter: Any, target: int, attribute: Any, value: Any) -> None:
+def set_attribute(setter: Any, target: int, attribute: Any, value: Any) -> None:
     setter(target, attribute, ctypes.addressof(value), ctypes.sizeof(value))
 
 
@@ -65,19 +66,21 @@ class _Problem:
         matrices = [*kernel.reads[:2], kernel.writes[0]]
         if max(n for place in matrices for n in place.layout.shape) >= 2**31:
             raise BackendError("cuBLASLt takes no extent of 2**31 or more")
-        self.swapped = _storage(matrices[2])[0]
+        self.swapped = storage(matrices[2])[0]
         if self.swapped:
             matrices[:2] = matrices[1::-1]
         wide = FLOAT64 if gemm.dtype == FLOAT64 else FLOAT32
         self.one, self.zero = np.ones((), wide), np.zeros((), wide)
         self.desc = owned(
             self,
-            lt.matmul_desc_create(_COMPUTE_TYPES[wide], _DATA_TYPES[wide]),
+            lt.matmul_desc_create(
+                _COMPUTE_TF32 if gemm.tf32 else COMPUTE_TYPES[wide], DATA_TYPES[wide]
+            ),
             lt.matmul_desc_destroy,
         )
         self.layouts = [self._layout(place) for place in matrices]
         for attribute, place in zip((_Desc.TRANSA, _Desc.TRANSB), matrices, strict=False):
-            self.set(attribute, ctypes.c_int32(_storage(place)[0] != self.swapped))
+            self.set(attribute, ctypes.c_int32(storage(place)[0] != self.swapped))
         parts = ["GELU"] * gemm.gelu + ["AUX"] * gemm.keeps_input + ["BIAS"] * gemm.bias
         self.set(_Desc.EPILOGUE, ctypes.c_uint32(lt.Epilogue["_".join(parts) or "DEFAULT"]))
         if gemm.keeps_input:
@@ -98,7 +101,7 @@ class _Problem:
         self.choice, self.workspace_bytes = choice, int(choice["workspace_size"][0])
 
     def set(self, attribute: Any, value: Any) -> None:
-        _set(lt.matmul_desc_set_attribute, self.desc, attribute, value)
+        set_attribute(lt.matmul_desc_set_attribute, self.desc, attribute, value)
 
     def point_to(self, bias: int, kept: int) -> None:
         if self.gemm.bias:
@@ -107,17 +110,17 @@ class _Problem:
             self.set(_Desc.EPILOGUE_AUX_POINTER, ctypes.c_void_p(kept))
 
     def _layout(self, place: Place) -> int:
-        (batch, rows, columns), (row_major, step) = place.layout.shape, _storage(place)
+        (batch, rows, columns), (row_major, step) = place.layout.shape, storage(place)
         stored = (columns, rows) if row_major else (rows, columns)
         layout: int = owned(
             self,
-            lt.matrix_layout_create(_DATA_TYPES[place.dtype], *stored, step),
+            lt.matrix_layout_create(DATA_TYPES[place.dtype], *stored, step),
             lt.matrix_layout_destroy,
         )
         if batch > 1:
             setter, names = lt.matrix_layout_set_attribute, lt.MatrixLayoutAttribute
-            _set(setter, layout, names.BATCH_COUNT, ctypes.c_int32(batch))
-            _set(
+            set_attribute(setter, layout, names.BATCH_COUNT, ctypes.c_int32(batch))
+            set_attribute(
                 setter, layout, names.STRIDED_BATCH_OFFSET, ctypes.c_int64(place.layout.strides[0])
             )
         return layout
@@ -125,15 +128,15 @@ class _Problem:
     def _preference(self, matrices: Sequence[Place]) -> int:
         preference: int = owned(self, lt.matmul_preference_create(), lt.matmul_preference_destroy)
         wishes: dict[Any, Any] = {
-            _Preference.MAX_WORKSPACE_BYTES: ctypes.c_uint64(_MOST_WORKSPACE),
+            _Preference.MAX_WORKSPACE_BYTES: ctypes.c_uint64(MOST_WORKSPACE),
             _Preference.REDUCTION_SCHEME_MASK: ctypes.c_uint32(lt.ReductionScheme.COMPUTE_TYPE),
         }
         for letter, place in zip("ABCD", (*matrices, matrices[2]), strict=True):
-            steps = _storage(place)[1], place.layout.strides[0] * (place.layout.shape[0] > 1)
+            steps = storage(place)[1], place.layout.strides[0] * (place.layout.shape[0] > 1)
             alignment = math.gcd(16, place.start, *(n * place.dtype.itemsize for n in steps))
             wishes[_Preference[f"MIN_ALIGNMENT_{letter}_BYTES"]] = ctypes.c_uint32(alignment)
         for attribute, value in wishes.items():
-            _set(lt.matmul_preference_set_attribute, preference, attribute, value)
+            set_attribute(lt.matmul_preference_set_attribute, preference, attribute, value)
         return preference
 
     def _heuristics(self, multiprocessors: int, most: int) -> list[np.ndarray]:
@@ -196,10 +199,10 @@ def _price(choice: np.ndarray, batch: int, extents: Sequence[int], free: int) ->
     return waves * (math.prod(tile) + _EDGE_PRICE * sum(tile))
 
 
-def _storage(place: Place) -> tuple[bool, int]:
-    storage = leading_dimension(place.layout)
-    assert storage is not None
-    return storage
+def storage(place: Place) -> tuple[bool, int]:
+    found = leading_dimension(place.layout)
+    assert found is not None
+    return found
 
 
 class GemmCall:

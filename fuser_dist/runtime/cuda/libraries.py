@@ -13,6 +13,7 @@ from fuser_dist.runtime.backend import Block
 # loaded when a plan first calls it.
 LIBRARIES = {
     "cublaslt": ("fuser_dist.runtime.cuda.blas", "Blas"),
+    "cublaslt_fp8": ("fuser_dist.runtime.cuda.scaled_blas", "ScaledBlas"),
     "cudnn": ("fuser_dist.runtime.cuda.attention", "Attentions"),
 }
 
