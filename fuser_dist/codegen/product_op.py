@@ -22,10 +22,12 @@ class ProductOp(LibraryOp):
 
     @property
     def grouped_axis(self) -> str:
-        """The axis, "m" or "k", that its next two operands cut into groups: [starts] and [ends].
+        """The axis, "m" or "k", that is cut into groups. The next operand has their ends, and
+        one more has their starts if there are gaps between them.
 
         Groups of rows each meet their own matrix of the second operand. Groups of terms each give
-        their own matrix of the result. The other tensors have a batch of 1.
+        their own matrix of the result, and then the first operand is [1,k,m]. The other tensors
+        have a batch of 1.
         """
         return ""
 

@@ -49,10 +49,10 @@ def is_generated(kernels, *others):
     ("orders", "tile"),
     [
         ("CF", (128, 256, 2, 1)),
-        ("CF", (256, 144, 1, 2)),
+        ("CF", (256, 96, 1, 2)),
         ("CC", (128, 192, 2, 1)),
         ("FC", (256, 128, 1, 2)),
-        ("FF", (128, 80, 1, 1)),
+        ("FF", (128, 224, 1, 1)),
     ],
 )
 def test_operand_orders_on_ragged_tiles(orders, tile, use_tile):

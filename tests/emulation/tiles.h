@@ -42,6 +42,7 @@ DEVICE void fence_shared_for_tiles() {}
 DEVICE void fence_global_for_tiles() {}
 template <typename T, int COUNT> DEVICE void pin(T (&)[COUNT]) {}
 
+DEVICE bool has_ended(Barrier* barrier, int parity) { return barrier->parity != parity; }
 DEVICE void arrive(Barrier* barrier) { arrive_expecting(barrier, 0); }
 DEVICE void arrive_in_block(Barrier* barrier, int block) { arrive(in_block(barrier, block)); }
 template <int BLOCKS>

@@ -172,7 +172,7 @@ def test_grouped_mm_with_empty_groups_and_rows_left_over(axis):
 
 def test_grouped_mm_does_not_multiply_every_row_by_every_group():
     x, weights = np.ones((640, 8), np.float32), np.ones((64, 8, 8), np.float32)
-    plan = fuser.jit(ops.grouped_mm).plan(x, weights, np.arange(64), backend="cpu")
+    plan = fuser.jit(ops.grouped_mm).plan(x, weights, np.arange(64), backend="cuda")
     (product,) = (kernel for kernel in plan.kernels if kernel.scheduler == "matmul")
     assert math.prod(product.writes[0].layout.shape) < 2 * x.size
 

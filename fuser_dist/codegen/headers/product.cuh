@@ -30,26 +30,34 @@ template <int HEIGHT, int WIDTH> DEVICE Tile dense_tile(uint32 number, int rows,
 }
 
 // A block's shared memory. The loader fills a ring of stages with slabs of both operands. Two warp
-// groups multiply half of the rows each, and leave the tile in `result`. The epilogue works on that
-// while they multiply the next tile. Each thread has a `Pipeline` of its own, with its positions.
+// groups multiply half of the rows each, and pass the tile through `result` to the epilogue, which
+// works on it while they multiply the next. Each thread has its own `Pipeline`, with its positions.
+//
+// A whole tile in `result` would cost the ring its fourth stage, and that a tenth of the speed. So a
+// tile passes in two rounds: first the upper 8 of each 16 rows, while the others wait in registers.
 template <typename T, typename Result, int ROWS, int COLUMNS, int STAGES, int CLUSTER> struct Pipeline {
   static constexpr int A_BYTES = ROWS * SLAB_ROW_BYTES, STAGE_BYTES = (ROWS + COLUMNS) * SLAB_ROW_BYTES;
-  static constexpr int PITCH = COLUMNS + 8;  // spreads the rows of `result` over the banks
   static constexpr int STRIPS = ROWS / 128;  // of 64 rows, for each warp group
   // One instruction's operands must fit the 128 registers with which each of 512 threads starts.
   static constexpr int PIECES = COLUMNS > 192 ? 2 : 1, PIECE = COLUMNS / PIECES;
   static constexpr int SQUARE_BYTES = 64 * SLAB_ROW_BYTES;
+  typedef float Sums[STRIPS * PIECES][PIECE / 2];
 
   char* stages;
   Result* result;
   Barrier* barriers;  // 2 * STAGES + 2
   Ring<STAGES> ring;
-  int tile_parity = 0;
+  int round_parity = 0;
 
   METHOD Barrier* loaded(int stage) const { return barriers + stage; }
   METHOD Barrier* consumed(int stage) const { return barriers + STAGES + stage; }
   METHOD Barrier* result_written() const { return barriers + 2 * STAGES; }
   METHOD Barrier* result_read() const { return barriers + 2 * STAGES + 1; }
+
+  // Runs of 8 columns are shuffled, which spreads the rows over the banks.
+  METHOD Result* result_at(uint32 row, uint32 column) const {
+    return result + row * ((COLUMNS + 63) / 64 * 64) + column / 64 * 64 + (column % 64 ^ row % 8 * 8);
+  }
 
   // All threads call these two. No block may leave while another still signals to it.
   METHOD void start() const {
@@ -75,41 +83,46 @@ template <typename T, typename Result, int ROWS, int COLUMNS, int STAGES, int CL
     return stage;
   }
 
-  // Multiplies the upper or the lower `half` of one tile.
-  template <bool A_TRANSPOSED, bool B_TRANSPOSED> METHOD void multiply_tile(int half, int steps) {
+  // What a multiplying thread has of one round: two of every 8 columns, of one row in each strip.
+  struct Round {
+    Pack<Result, 8> runs[STRIPS][COLUMNS / 32];
+    bool waits = false;
+  };
+
+  // Multiplies the upper or the lower `half` of a tile. `kept` has the second round of the tile
+  // before, and then gets this one's.
+  template <bool A_TRANSPOSED, bool B_TRANSPOSED> METHOD void multiply_tile(int half, int steps, Round& kept) {
     constexpr int A_NEXT = A_TRANSPOSED ? 16 * SLAB_ROW_BYTES : 32, B_NEXT = B_TRANSPOSED ? 16 * SLAB_ROW_BYTES : 32;
     const uint64 first_a = describe(stages + half * STRIPS * SQUARE_BYTES, SQUARE_BYTES);
     const uint64 first_b = describe(stages + A_BYTES, SQUARE_BYTES);
-    float sums[STRIPS * PIECES][PIECE / 2];
-    if (steps > 0) {
-      int previous = 0;
+    Sums sums;
+    if (steps == 0) return hand_over(half, kept, [](int, int) { return 0.0f; });
+    int previous = 0, step = 0;
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) {
-        const uint64 a = first_a + ring.stage * (STAGE_BYTES / 16), b = first_b + ring.stage * (STAGE_BYTES / 16);
-        wait_for(loaded(ring.stage), ring.parity);
-        open_products();
+    do {
+      const uint64 a = first_a + ring.stage * (STAGE_BYTES / 16), b = first_b + ring.stage * (STAGE_BYTES / 16);
+      wait_for(loaded(ring.stage), ring.parity);
+      open_products();
 #pragma unroll
-        for (int part = 0; part < STEP_TERMS / 16; ++part) {
+      for (int part = 0; part < STEP_TERMS / 16; ++part) {
 #pragma unroll
-          for (int i = 0; i < STRIPS * PIECES; ++i)
-            multiply<T, A_TRANSPOSED, B_TRANSPOSED>(sums[i], a + (i / PIECES * SQUARE_BYTES + part * A_NEXT) / 16,
-                                                    b + (i % PIECES * PIECE * SLAB_ROW_BYTES + part * B_NEXT) / 16,
-                                                    step > 0 || part > 0);
-        }
-        close_products();
-        wait_for_products<1>();
-        if (step > 0) release(previous);
-        previous = ring.stage;
-        ring.advance();
+        for (int i = 0; i < STRIPS * PIECES; ++i)
+          multiply<T, A_TRANSPOSED, B_TRANSPOSED>(sums[i], a + (i / PIECES * SQUARE_BYTES + part * A_NEXT) / 16,
+                                                  b + (i % PIECES * PIECE * SLAB_ROW_BYTES + part * B_NEXT) / 16,
+                                                  step > 0 || part > 0);
       }
-      wait_for_products<0>();
-      release(previous);
+      close_products();
+      wait_for_products<1>();
+      if (step > 0) release(previous);
+      previous = ring.stage;
+      ring.advance();
+      if (kept.waits && (step + 1 == steps || uniform(has_ended(result_read(), round_parity ^ 1)))) write(half, kept);
+    } while (++step < steps);
+    wait_for_products<0>();
+    release(previous);
 #pragma unroll
-      for (int i = 0; i < STRIPS * PIECES; ++i) pin(sums[i]);
-      hand_over(half, [&](int strip, int i) { return sums[strip * PIECES + i / (PIECE / 2)][i % (PIECE / 2)]; });
-    } else {
-      hand_over(half, [](int, int) { return 0.0f; });
-    }
+    for (int i = 0; i < STRIPS * PIECES; ++i) pin(sums[i]);
+    hand_over(half, kept, [&](int strip, int i) { return sums[strip * PIECES + i / (PIECE / 2)][i % (PIECE / 2)]; });
   }
 
   METHOD void release(int stage) const {
@@ -118,35 +131,48 @@ template <typename T, typename Result, int ROWS, int COLUMNS, int STAGES, int CL
     if (CLUSTER > 1 && lane < CLUSTER) arrive_in_block(consumed(stage), lane);
   }
 
-  template <typename Sum> METHOD void hand_over(int half, Sum sum) {
-    const int lane = threadIdx.x % 32;
-    wait_for(result_read(), tile_parity ^ 1);
+  template <typename Sum> METHOD void hand_over(int half, Round& kept, Sum sum) {
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; ++strip) {
-      Result* const rows = result + ((half * STRIPS + strip) * 64 + threadIdx.x / 32 * 16) * PITCH;
+    for (int round = 0; round < 2; ++round) {
+      if (kept.waits) write(half, kept);
 #pragma unroll
-      for (int column = 0; column < COLUMNS; column += 16) {
+      for (int run = 0; run < STRIPS * COLUMNS / 32; ++run) {
+        const int strip = run / (COLUMNS / 32), at = run % (COLUMNS / 32);
         float own[8];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) own[i] = sum(strip, column / 2 + i);
-        if constexpr (sizeof(Result) == 2) {
-          store_fragment(rows + lane % 16 * PITCH + lane / 16 * 8 + column, Pack<Result, 8>::of(own).words);
-        } else {
+        for (int i = 0; i < 8; ++i) own[i] = sum(strip, at * 16 + i / 2 * 4 + round * 2 + i % 2);
+        kept.runs[strip][at] = Pack<Result, 8>::of(own);
+      }
+      kept.waits = true;
+    }
+  }
+
+  METHOD void write(int half, Round& kept) {
+    const uint32 lane = threadIdx.x % 32;
+    wait_for(result_read(), round_parity ^ 1);
 #pragma unroll
-          for (int i = 0; i < 4; ++i) store<2>(rows + (lane / 4 + i % 2 * 8) * PITCH + i / 2 * 8 + lane % 4 * 2 + column, own + 2 * i);
-        }
+    for (int run = 0; run < STRIPS * COLUMNS / 32; ++run) {
+      const int strip = run / (COLUMNS / 32), at = run % (COLUMNS / 32);
+      const uint32 top = (half * STRIPS + strip) * 32 + threadIdx.x / 32 * 8, *words = kept.runs[strip][at].words;
+      if constexpr (sizeof(Result) == 2) {
+        store_fragment(result_at(top + lane % 8, at * 32 + lane / 8 * 8), words);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          *(Pack<float, 2>*)result_at(top + lane / 4, at * 32 + i * 8 + lane % 4 * 2) = {words[2 * i], words[2 * i + 1]};
       }
     }
+    kept.waits = false;
     pass_on(result_written());
   }
 
-  // The epilogue of each tile lies between these two.
-  METHOD void wait_for_result() const { wait_for(result_written(), tile_parity); }
+  // The epilogue of each round lies between these two.
+  METHOD void wait_for_result() const { wait_for(result_written(), round_parity); }
   METHOD void free_result() { pass_on(result_read()); }
 
   METHOD void pass_on(Barrier* barrier) {
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive(barrier);
-    tile_parity ^= 1;
+    round_parity ^= 1;
   }
 };

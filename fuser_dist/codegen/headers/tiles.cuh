@@ -74,6 +74,14 @@ DEVICE void wait_for(Barrier* barrier, int parity) {
   }
 }
 
+// Whether that wait would return at once.
+DEVICE bool has_ended(Barrier* barrier, int parity) {
+  uint32 over;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(over) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  return over;
+}
+
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Starts to load the map's box, with its corner at (x, y, z, w). Elements outside the tensor come as
@@ -156,7 +164,8 @@ template <int COUNT> DEVICE void pin(uint32 (&words)[COUNT]) {
 }
 
 // A warp moves 16 by 16 halves, which lie in its registers as `a` does for `multiply`. Lane l gives
-// the address of the 8 halves at row l % 16 and column l / 16 * 8.
+// the address of the 8 halves at row l % 16 and column l / 16 * 8. Put otherwise, word i belongs to
+// the square of 8 by 8 whose rows lanes 8 * i to 8 * i + 7 name.
 DEVICE void store_fragment(void* to, const uint32* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(shared_address(to)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");

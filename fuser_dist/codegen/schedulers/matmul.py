@@ -35,11 +35,11 @@ from fuser_dist.codegen.tile_instructions import (
 )
 from fuser_dist.codegen.values import LANE, Packed, Value, stored_type
 from fuser_dist.ir.index import ZERO, Index, Var
+from fuser_dist.ir.nodes import Kind
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
-_WARPS = WARP_GROUP // 32
 _CHUNK = 64  # the columns that the epilogue's threads cover at once
-_MOST_HELD_BYTES = 256  # that one thread of the epilogue has in flight
+_MOST_HELD_BYTES = 192  # that one thread of the epilogue has in flight
 _MOST_ITEMS = 8
 
 
@@ -53,11 +53,14 @@ class Registers(NamedTuple):
 
 def schedule(problem: Problem, form: Form, tiling: Tiling) -> LoopNest:
     """Tiles become [Serial, BIDx], and warp groups TIDy. Within a tile, the epilogue's columns
-    become [Serial, TIDx, Vectorize], and its rows [Serial, Group, TIDx]."""
+    become [Serial, TIDx, Vectorize], and its rows two rounds of [Serial, Group, TIDx].
+    """
     count = order_of(form, tiling, problem.target).most_tiles
     extents = {"tile": count, "member": tiling.cluster, "team": 4, "row": tiling.rows}
-    # All threads take equally many steps over the columns, since sums cross threads in each.
-    chunk = min(_CHUNK, power_of_two(panel := tiling.columns // form.panels))
+    # A thread that sums over rows stays with its columns. Otherwise few threads should be idle.
+    chunk = power_of_two(panel := tiling.columns // form.panels)
+    if chunk > panel and not any(node.op.kind is Kind.REDUCTION for node in problem.segment.roots):
+        chunk = _CHUNK
     nest = LoopNest.over(problem.segment, **extents, column=ceil_div(panel, chunk) * chunk)
     tiles, members, teams, rows, columns = nest.axes
     nest.open.add(tiles)
@@ -70,10 +73,19 @@ def schedule(problem: Problem, form: Form, tiling: Tiling) -> LoopNest:
     along = chunk // form.width
     down = WARP_GROUP // along
     held = (form.loaded_bytes or form.panels * form.dtype.itemsize) * form.width
-    items = min(_MOST_ITEMS, tiling.rows // down, max(_MOST_HELD_BYTES // held, 1))
+    items = min(_MOST_ITEMS, tiling.rows // 2 // down, max(_MOST_HELD_BYTES // held, 1))
     nest.tile(columns, P.Serial, (along, P.TIDx), (form.width, P.Vectorize))
-    nest.tile(rows, P.Serial, (1 << items.bit_length() - 1, P.Group), (down, P.TIDx))
-    nest.move_last(*nest.leaves(role="row"), *nest.leaves(P.TIDx, P.Vectorize, role="column"))
+    eights, in_eight = nest.split(rows, 8)
+    sixteens, rounds = nest.split(eights, 2)
+    nest.tile(
+        nest.merge(sixteens, in_eight),
+        P.Serial,
+        (1 << items.bit_length() - 1, P.Group),
+        (down, P.TIDx),
+    )
+    inside = [axis for axis in nest.leaves(role="row") if axis is not rounds]
+    nest.move_last(rounds, *nest.leaves(P.Serial, role="column"), *inside)
+    nest.move_last(*nest.leaves(P.TIDx, P.Vectorize, role="column"))
     nest.uninlinable.update(nest.leaves(P.Group))
     return nest
 
@@ -109,8 +121,8 @@ class MatmulKernel:
         self.order = order or order_of(form, tiling, problem.target)
         self.indexer = EpilogueIndexer(problem, form)
         self.loops, self.out = Loops(nest, self.indexer), Printer(self.indexer)
-        sums = tiling.rows * tiling.columns // (2 * WARP_GROUP)
-        self.registers = Registers(40, 120, 176) if sums > 128 else Registers(40, 136, 168)
+        multiplying = max(ceil_div(tiling.registers(form), 8) * 8 + 24, 136)
+        self.registers = Registers(40, 512 - 40 - 2 * multiplying, multiplying)
         self.totals: list[Total] = []
         self._dtype = problem.segment.inputs[form.a.place].dtype
         self._panel = tiling.columns // form.panels
@@ -155,8 +167,10 @@ class MatmulKernel:
         with out.scope("else"):
             out.line(f"raise_registers<{registers.multiplying}>();")
             flags = ", ".join(str(own.transposed).lower() for own in (form.a, form.b))
+            out.line("decltype(pipeline)::Round kept;")
             with self._tiles():
-                out.line(f"pipeline.multiply_tile<{flags}>(team - 2, tile.steps);")
+                out.line(f"pipeline.multiply_tile<{flags}>(team - 2, uniform(tile.steps), kept);")
+            out.line("if (kept.waits) pipeline.write(team - 2, kept);")
         out.line("pipeline.finish();")
         return out.launch("matmul", self.nest)
 
@@ -233,12 +247,15 @@ class MatmulKernel:
         rows, columns = nest.axes[3:]
         loops.limits[rows] = Limit("tile.row_end - tile.row")
         loops.limits[columns] = Limit("own_columns")
-        row, column = loops.index(rows), loops.index(columns) - indexer.lanes()
+        rounds, *steps = nest.sequential("row", inlined=True)
+        # The round's own rows, which are those of `result`.
+        (thread,) = nest.leaves(P.TIDx, role="row")
+        row, column = loops.index(thread.sources()[0]), loops.index(columns) - indexer.lanes()
         packed, staged = Packed(form.dtype, form.width), []
 
         def panel(number: int) -> Value:
             where = indexer.position(row), indexer.position(column + number * self._panel)
-            load = f"load<{form.width}>(pipeline.result + {{0}} * pipeline.PITCH + {{1}})"
+            load = f"load<{form.width}>(pipeline.result_at({{0}}, {{1}}))"
             staged.append(indexer.make(load, str(packed), *where))
             return indexer.unpack(staged[-1], packed)
 
@@ -252,38 +269,42 @@ class MatmulKernel:
         with self._tiles():
             left = f"{form.columns} - tile.column"
             out.line(f"const int own_columns = Min::of({left}, {self._panel});")
-            out.line("pipeline.wait_for_result();")
-            with loops.repeat(out, nest.sequential("column")):
-                out.line(*(line for total in self.totals for line in total.start(form.width)))
+            out.line(*(line for total in self.totals for line in total.start(form.width)))
+            with loops.repeat(out, [rounds]):
+                out.line("pipeline.wait_for_result();")
                 with (
+                    loops.repeat(out, nest.sequential("column")),
                     loops.within(out, "column"),
-                    loops.repeat(out, nest.sequential("row", inlined=True)),
+                    loops.repeat(out, steps),
                 ):
                     if nest.sequential("row", inlined=False):
                         load_ahead(out, loops, loads, "row")
                     with loops.items(out, "row"):
                         do_lanes(out, work)
-                if self.totals:
-                    self._store_partials(partials)
-            out.line("pipeline.free_result();")
+                out.line("pipeline.free_result();")
+            if self.totals:
+                self._store_partials(partials)
             self.after_storing()
 
     @property
-    def partial_shape(self) -> tuple[int, int]:
-        """Each warp of each tile gives its own sums, and a second kernel adds them up."""
-        form = self.form
-        return form.batch * self._tiles_down * _WARPS, form.spans * form.columns
+    def _summing(self) -> int:
+        """How many threads put their sums over rows together: a warp, or a whole row's."""
+        return max(self.nest.extent(P.TIDx, role="column"), 32)
 
     @property
-    def _tiles_down(self) -> int:
-        return self.tiling.counts(self.form)[0] * self.tiling.down
+    def partial_shape(self) -> tuple[int, int]:
+        """Each tile gives a few rows of sums, and a second kernel adds them up."""
+        form, tiling = self.form, self.tiling
+        tiles = form.batch * tiling.counts(form)[0] * tiling.down
+        return tiles * WARP_GROUP // self._summing, form.spans * form.columns
 
     def _partials(self, position: tuple[Index, Index, Index]) -> Work:
         indexer, form, (count, length) = self.indexer, self.form, self.partial_shape
         if not self.totals:
             return Work()
-        down = indexer.number(ceil_div(count, form.batch * _WARPS))
-        part = f"((tile.batch * {down} + tile.row / {self.tiling.rows}) * {_WARPS} + warp)"
+        thread = f"tile.row / {self.tiling.rows} * {WARP_GROUP} + int(threadIdx.x)"
+        each = indexer.number(count // form.batch)
+        part = f"(tile.batch * {each} + ({thread}) / {self._summing})"
         first, stores = _variable(part, count) * length + position[2], []
         for i, total in enumerate(self.totals):
             span, root = divmod(i, len(self.totals) // form.spans)

@@ -15,7 +15,8 @@ from fuser_dist.codegen.values import Value
 from fuser_dist.ir.dtypes import FLOAT32, HALVES, DType
 from fuser_dist.ir.index import ZERO, Index, Var, flatten, reindex
 from fuser_dist.ir.layout import Layout
-from fuser_dist.ir.nodes import Kind, Tensor
+from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.ir.target import Target
 
 WIDEST = VECTOR_BYTES // 2  # lanes
 _MOST_PANELS = 2
@@ -57,6 +58,7 @@ class Form(NamedTuple):
     dtype: DType  # of the product
     grouped_axis: str
     groups: int
+    edges: int  # the groups' ends and starts that it is given
     width: int = WIDEST  # the lanes of the epilogue's vectors
     loaded_bytes: int = 0  # by the epilogue, for each row and column
     stored_bytes: int = 0
@@ -119,14 +121,19 @@ class EpilogueIndexer(Indexer):
         return Work(stores, [total.add("[lane]") for total in totals]), totals
 
 
-def find_form(problem: Problem) -> Form:
-    """Raises `Refusal` if the `matmul` scheduler cannot generate this segment."""
-    product, arch = problem.segment.nodes[0], problem.target.arch
-    if arch != TILE_ARCH:
-        raise Refusal(f"products are generated for sm_{TILE_ARCH}, and this GPU is sm_{arch}")
+def tensor_core_refusal(product: Node, target: Target) -> str | None:
+    if target.arch != TILE_ARCH:
+        return f"products are generated for sm_{TILE_ARCH}, and this GPU is sm_{target.arch}"
     first, second = (tensor.dtype for tensor in product.inputs[:2])
     if first not in HALVES or first != second or product.outputs[0].dtype not in (first, FLOAT32):
-        raise Refusal("products are generated for half precision only")
+        return "products are generated for half precision only"
+    return None
+
+
+def find_form(problem: Problem) -> Form:
+    """Raises `Refusal` if the `matmul` scheduler cannot generate this segment."""
+    if reason := tensor_core_refusal(problem.segment.nodes[0], problem.target):
+        raise Refusal(reason)
     refusals = []
     for swapped in (False, True):
         try:
@@ -143,7 +150,8 @@ def _bare_form(problem: Problem, swapped: bool) -> Form:
     if swapped and op.grouped_axis == "m":
         raise Refusal("groups of rows must stay rows")
     places = [segment.inputs.index(tensor) for tensor in product.inputs[:2]]
-    a = Operand(places[0], problem.layouts[places[0]])
+    order = (0, 2, 1) if op.grouped_axis == "k" else (0, 1, 2)
+    a = Operand(places[0], problem.layouts[places[0]].permute(order))
     b = Operand(places[1], problem.layouts[places[1]].permute((0, 2, 1)))
     a, b = (b, a) if swapped else (a, b)
     if not all(can_map(own.stored, product.inputs[0].dtype) for own in (a, b)):
@@ -163,8 +171,9 @@ def _bare_form(problem: Problem, swapped: bool) -> Form:
     if reduces and (not over_rows or segment.frame.feeds_back or op.grouped_axis):
         raise Refusal("it reduces over more than a tile holds")
     groups = product.inputs[2].size if op.grouped_axis else 0
+    edges = groups * len(product.inputs[2:])
     extents = batch, rows, columns, terms, whole // columns, wide // columns
-    return Form(a, b, swapped, *extents, op.dtype, op.grouped_axis, groups)
+    return Form(a, b, swapped, *extents, op.dtype, op.grouped_axis, groups, edges)
 
 
 def _with_epilogue(problem: Problem, form: Form) -> Form:

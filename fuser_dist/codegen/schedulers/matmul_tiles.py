@@ -12,10 +12,9 @@ from fuser_dist.codegen.tile_instructions import SLAB_ROW_BYTES
 from fuser_dist.ir.target import Target
 
 STEP_TERMS = 64
-RESULT_PADDING = 8  # elements in each row, as in product.cuh
-_MOST_SUMS = 256 * 144  # of one tile, which all stay in registers
-_FEWEST_STAGES, _MOST_STAGES = 3, 8
-_BARRIER_BYTES = 256
+_MOST_REGISTERS = 160  # of one thread, for its sums and for the round that it keeps
+_FEWEST_STAGES, _MOST_STAGES = 4, 8
+_BARRIER_BYTES = 144
 
 
 class Tiling(NamedTuple):
@@ -36,7 +35,11 @@ class Tiling(NamedTuple):
         return (self.rows + self.columns) * SLAB_ROW_BYTES
 
     def result_bytes(self, form: Form) -> int:
-        return self.rows * (self.columns + RESULT_PADDING) * form.dtype.itemsize
+        return self.rows // 2 * ceil_div(self.columns, 64) * 64 * form.dtype.itemsize
+
+    def registers(self, form: Form) -> int:
+        sums = self.rows * self.columns // 256
+        return sums + sums * form.dtype.itemsize // 8
 
     def extents(self, form: Form) -> tuple[int, int]:
         """The rows and the columns of the form that one cluster covers."""
@@ -50,6 +53,8 @@ class Tiling(NamedTuple):
     def band(self, form: Form, target: Target) -> int:
         """How many tiles go down a band, for those that run at once to form a square."""
         down, across = self.counts(form)
+        if form.grouped_axis == "m":  # a band ends with its group anyway
+            down = 1024
         workers = max(target.multiprocessors // self.cluster, 1)
         square = math.sqrt(workers * self.columns * self.across / (self.rows * self.down))
         return ceil_div(down, max(round(down / max(square, workers / across)), 1))
@@ -60,18 +65,19 @@ class Tiling(NamedTuple):
 
 def table_bytes(form: Form) -> int:
     """Of `Groups` in groups.cuh."""
-    return 16 * (form.groups + 1) * bool(form.grouped_axis)
+    return 16 + 12 * (form.edges + 2) if form.grouped_axis else 0
 
 
 def candidates(form: Form, target: Target) -> Iterator[Tiling]:
     """A transposed operand comes in slabs of 64 columns."""
-    step = form.panels * (64 if form.b.transposed else 16)
+    step = form.panels * 64 if form.b.transposed else 32
     clusters = [(1, 1), (2, 1), (1, 2)][: 3 if target.multiprocessors > 1 else 1]
-    for rows, columns, (down, across) in product((128, 256), range(64, 257, 16), clusters):
+    for rows, columns, (down, across) in product((128, 256), range(64, 257, 32), clusters):
         tiling = Tiling(rows, columns, down, across, 0)
         room = target.shared_bytes - tiling.result_bytes(form) - table_bytes(form) - _BARRIER_BYTES
         stages = min(room // tiling.stage_bytes, _MOST_STAGES)
-        if columns % step == 0 and rows * columns <= _MOST_SUMS and stages >= _FEWEST_STAGES:
+        fits = stages >= _FEWEST_STAGES and tiling.registers(form) <= _MOST_REGISTERS
+        if fits and columns % step == 0:
             yield tiling._replace(stages=stages)
 
 

@@ -25,11 +25,15 @@ _SETTINGS = ("auto", "generated", "library")
 _FARTHEST = 12  # steps between a product and a kernel that it may take in
 
 
-def generate_products(given: Sequence[Work], target: Target) -> list[Work]:
+def product_setting() -> str:
     setting = os.environ.get("FUSER_DIST_PRODUCTS") or "auto"
     if setting not in _SETTINGS:
         raise BackendError(f"FUSER_DIST_PRODUCTS is {setting!r}; it may be {', '.join(_SETTINGS)}")
-    steps = list(given)
+    return setting
+
+
+def generate_products(given: Sequence[Work], target: Target) -> list[Work]:
+    steps, setting = list(given), product_setting()
     if target.backend == "cpu" or setting != "generated":
         return steps
     uses = Counter(buffer for step in steps for buffer in _buffers(step.places))
