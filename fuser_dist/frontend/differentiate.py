@@ -9,10 +9,11 @@ from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArraySpec
 from fuser_dist.frontend.jit import Jitted
+from fuser_dist.frontend.microbatches import Outcome, over_microbatches
 from fuser_dist.frontend.signature import is_static
 from fuser_dist.ir.dtypes import FLOATS
 from fuser_dist.ir.fusion import active_builder
-from fuser_dist.ops.arguments import as_ints
+from fuser_dist.ops.arguments import as_int, as_ints
 from fuser_dist.ops.autodiff import CheckpointEnd, pull_back
 from fuser_dist.ops.creation import constant
 from fuser_dist.ops.pointwise import Marker, marked
@@ -38,10 +39,10 @@ def split_aux(result: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def chosen_positions(argnums: Any, args: Sequence[Any]) -> list[int]:
-    positions = as_ints(argnums, "argnums")
+def chosen_positions(argnums: Any, args: Sequence[Any], name: str = "argnums") -> list[int]:
+    positions = as_ints(argnums, name)
     if not all(-len(args) <= i < len(args) for i in positions):
-        raise TraceError(f"argnums is {argnums}, but there are {len(args)} positional arguments")
+        raise TraceError(f"{name} is {argnums}, but there are {len(args)} positional arguments")
     return [i % len(args) for i in positions]
 
 
@@ -58,7 +59,11 @@ def traced_vjp(
         tuple(arg if i in varied else None for i, arg in enumerate(args)),
     )
     first = len(trace.nodes)
-    result = f(*(primals[i] if i in varied else arg for i, arg in enumerate(args)))
+    trace.open_gradients += 1
+    try:
+        result = f(*(primals[i] if i in varied else arg for i, arg in enumerate(args)))
+    finally:
+        trace.open_gradients -= 1
     result, aux = split_aux(result) if has_aux else (result, None)
     result = trees.tree_map(lambda x: x if is_static(x) else as_view(x), result)
     nodes = trace.nodes[first:]
@@ -130,8 +135,15 @@ def _of_data_only(body: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Jit
     return Jitted(of_data), trees.tree_map(lambda x: x if is_data(x) else None, (args, kwargs))
 
 
-def _gradient(f: Callable[..., Any], argnums: Any, has_aux: bool, keep_value: bool) -> Any:
+def _gradient(
+    f: Callable[..., Any], argnums: Any, has_aux: bool, count: Any, batch: Any, keep_value: bool
+) -> Any:
     as_ints(argnums, "argnums")
+    count, splits = as_int(count, "microbatches"), bool(as_ints(batch, "batch_argnums"))
+    if count < 1:
+        raise TraceError(f"microbatches must be 1 or more, got {count}")
+    if count > 1 and not splits:
+        raise TraceError(f"microbatches is {count}, but batch_argnums names no argument to split")
 
     def body(*args: Any, **kwargs: Any) -> Any:
         positions = chosen_positions(argnums, args)
@@ -139,12 +151,20 @@ def _gradient(f: Callable[..., Any], argnums: Any, has_aux: bool, keep_value: bo
             nested = isinstance(args[i], tuple | list | dict)
             if not nested and as_view(args[i]).dtype not in FLOATS:
                 raise ShapeError(f"grad: argument {i} is {as_view(args[i]).dtype}, not floating")
-        value, pullback, aux = traced_vjp(
-            lambda *given: f(*given, **kwargs), args, has_aux, set(positions)
-        )
-        if not isinstance(value, TensorView) or value.shape or value.dtype not in FLOATS:
-            raise ShapeError(f"grad: the function must return one floating scalar, got {value!r}")
-        grads = tuple(map(pullback(constant(1, value.dtype)).__getitem__, positions))
+
+        def once(given: Sequence[Any]) -> Outcome:
+            value, pullback, aux = traced_vjp(
+                lambda *own: f(*own, **kwargs), given, has_aux, set(positions)
+            )
+            if not isinstance(value, TensorView) or value.shape or value.dtype not in FLOATS:
+                raise ShapeError(
+                    f"grad: the function must return one floating scalar, got {value!r}"
+                )
+            return value, pullback(constant(1, value.dtype)), aux
+
+        split = sorted(set(chosen_positions(batch, args, "batch_argnums")))
+        value, grads, aux = over_microbatches(once, args, split, count) if splits else once(args)
+        grads = tuple(grads[i] for i in positions)
         grads = grads if isinstance(argnums, tuple | list | range) else grads[0]
         if keep_value:
             return (value, aux) if has_aux else value, grads
@@ -154,17 +174,31 @@ def _gradient(f: Callable[..., Any], argnums: Any, has_aux: bool, keep_value: bo
 
 
 @public
-def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Any:
-    """The gradient of a scalar function. It has its argument's structure, specs and dtypes."""
-    return _gradient(f, argnums, has_aux, keep_value=False)
+def grad(
+    f: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    microbatches: int = 1,
+    batch_argnums: int | Sequence[int] = (),
+) -> Any:
+    """The gradient of a scalar function. It has its argument's structure, specs and dtypes.
+
+    Row i of the arguments `batch_argnums` goes to microbatch i mod `microbatches`. The result is
+    the mean over those, and auxiliary results are stacked.
+    """
+    return _gradient(f, argnums, has_aux, microbatches, batch_argnums, keep_value=False)
 
 
 @public
 def value_and_grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+    f: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    microbatches: int = 1,
+    batch_argnums: int | Sequence[int] = (),
 ) -> Any:
     """As `grad`, but gives (value, gradient)."""
-    return _gradient(f, argnums, has_aux, keep_value=True)
+    return _gradient(f, argnums, has_aux, microbatches, batch_argnums, keep_value=True)
 
 
 @public

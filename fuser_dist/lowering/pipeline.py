@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from fuser_dist.errors import BackendError, TraceError
+from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.garbage import collecting_seldom
 from fuser_dist.ir.layout import Layout
@@ -31,6 +32,11 @@ from fuser_dist.lowering.memory.accumulation import accumulate
 from fuser_dist.lowering.memory.addresses import plan_memory
 from fuser_dist.lowering.memory.donation import has_own_addresses, overwrite_donated
 from fuser_dist.lowering.memory.reuse import save_memory
+from fuser_dist.lowering.microbatches.estimates import with_estimates
+from fuser_dist.lowering.microbatches.linking import Draft, Linker
+from fuser_dist.lowering.microbatches.marks import has_loops
+from fuser_dist.lowering.microbatches.means import take_means_early
+from fuser_dist.lowering.microbatches.sections import Sectioned, cut_into_sections
 from fuser_dist.lowering.overlap import choices
 from fuser_dist.lowering.overlap.chunks import unchunked
 from fuser_dist.lowering.spmd.merged_sums import merge_sums
@@ -45,6 +51,7 @@ _STAGES = (
     "simplify",
     "reshard",
     "sums",
+    "means",
     "partition",
     "accumulate",
     "overlap",
@@ -96,18 +103,30 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
     dump("trace", fusion)
     cotangents = {i for i, tensor in enumerate(fusion.inputs) if tensor.sharding is None}
     chunks = None if overlap is True else overlap
-    overlapped = partial(choices.overlap, rates=current_rates(), chunks=chunks)
+    overlapped: Callable[[Fusion], Fusion] = partial(
+        choices.overlap, rates=current_rates(), chunks=chunks
+    )
+    overlapped = overlapped if overlap else choices.without_streams
     return _run(
         fusion,
         {
             "simplify": simplify,
             "reshard": reshard,
             "sums": lambda own: widen_sums(merge_sums(own)),
+            "means": take_means_early,
             "partition": partition,
             "accumulate": partial(accumulate, late=cotangents),
-            "overlap": overlapped if overlap else choices.without_streams,
+            "overlap": partial(_by_section, overlapped, bool(overlap)),
         },
     )
+
+
+def _by_section(run: Callable[[Fusion], Fusion], overlap: bool, fusion: Fusion) -> Fusion:
+    """A program with microbatches is cut into sections first, and the pass runs on each."""
+    if not has_loops(fusion):
+        return run(fusion)
+    program = cut_into_sections(fusion).with_sections(lambda s: s._replace(fusion=run(s.fusion)))
+    return with_estimates(program, current_rates(), overlap)
 
 
 @collecting_seldom()
@@ -123,21 +142,57 @@ def plan_rank(
 
     `alone` plans for a run that leaves the collectives out.
     """
+    fusion = program.fusion
+    outputs = fusion.outputs
+    schedules = [*program.schedules, *[Schedule()] * (len(outputs) - len(program.schedules))]
+    domains = tuple(
+        finalize(unchunked(t), s, rank) for t, s in zip(outputs, schedules, strict=True)
+    )
+    ordered = dict(enumerate(domains[: len(program.schedules)]))
+    draft = partial(_draft, rank=rank, target=target, overlap=bool(program.overlap))
+    if isinstance(fusion, Sectioned):
+        linker = Linker(fusion, rank, layouts, target.rates, draft)
+        (steps, inputs, results), loops = linker.link(program.donations, ordered), linker.loops
+        memory = linker.memory(results, keep_received=alone)
+    else:
+        (steps, inputs, results), loops = draft(fusion, layouts, program.donations, ordered), []
+        memory = plan_memory(steps, len(inputs), results, rank, keep_received=alone)
+    return RankPlan(
+        fusion,
+        rank,
+        target,
+        tuple(steps),
+        tuple(inputs),
+        tuple(results),
+        domains,
+        memory,
+        summarize_collectives(fusion, rank),
+        tuple(names),
+        tuple(loops),
+    )
+
+
+def _draft(
+    fusion: Fusion,
+    layouts: Sequence[Layout],
+    donated: Mapping[int, int],
+    domains: Mapping[int, Domains],
+    rank: int,
+    target: Target,
+    overlap: bool,
+) -> Draft:
+    """Outputs lie as their `domains` say. One that has none may lie in any way."""
     local = _run(
-        program.fusion,
+        fusion,
         {
             "localize": partial(localize, rank=rank),
             "libraries": partial(choose_libraries, target=target),
         },
     )
-    outputs = program.fusion.outputs
-    schedules = [*program.schedules, *[Schedule()] * (len(outputs) - len(program.schedules))]
-    domains = tuple(
-        finalize(unchunked(t), s, rank) for t, s in zip(outputs, schedules, strict=True)
-    )
+    outputs = fusion.outputs
     donations = {
         o: i
-        for o, i in program.donations.items()
+        for o, i in donated.items()
         if has_own_addresses(layouts[i]) and outputs[o].placed.holds(rank)
     }
 
@@ -145,7 +200,7 @@ def plan_rank(
         shape = local.outputs[i].shape
         if i in donations or 0 in shape:
             return layouts[donations[i]] if i in donations else Layout.dense(shape)
-        return domains[i].layout(shape) if i < len(program.schedules) else None
+        return domains[i].layout(shape) if i in domains else None
 
     arrangement = Arrangement(local, layouts, [result_layout(i) for i in range(len(outputs))])
     dump("layouts", arrangement.fusion)
@@ -157,18 +212,5 @@ def plan_rank(
     work = generate_products(make_steps(segment(arrangement, target), arrangement), target)
     work = overwrite_donated(work, {results[o]: inputs[i] for o, i in donations.items()})
     results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
-    steps = insert_waits(schedule_kernels(save_memory(work), target), bool(program.overlap))
-    steps = leave_room_for_transfers(steps, target)
-    memory = plan_memory(steps, len(inputs), results, rank, keep_received=alone)
-    return RankPlan(
-        program.fusion,
-        rank,
-        target,
-        tuple(steps),
-        inputs,
-        tuple(results),
-        domains,
-        memory,
-        summarize_collectives(program.fusion, rank),
-        tuple(names),
-    )
+    steps = insert_waits(schedule_kernels(save_memory(work), target), overlap)
+    return Draft(leave_room_for_transfers(steps, target), inputs, results)

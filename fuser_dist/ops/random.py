@@ -32,6 +32,7 @@ from fuser_dist.ops.trace import current_trace
 
 DROPOUT_BITS = 16  # so one Philox call serves the eight half-precision elements of a vector
 _WORD = 0xFFFFFFFF
+_SCRAMBLE = 0x9E3779B97F  # keeps a microbatch's key away from the seeds of neighbouring steps
 
 
 def philox(counter: np.ndarray, stream: int, seed: int) -> np.ndarray:
@@ -78,7 +79,9 @@ def as_seed(seed: Operand, what: str) -> TensorView:
     view = None if seed is None else as_view(seed)
     if view is None or view.shape or view.dtype.kind not in "iu":
         raise ShapeError(f"{what}: seed must be one integer, got {seed!r}")
-    return astype(view, INT64)
+    microbatch = current_trace().microbatch
+    view = astype(view, INT64)
+    return view if microbatch is None else view ^ microbatch * _SCRAMBLE
 
 
 def new_stream() -> TensorView:

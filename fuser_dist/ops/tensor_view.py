@@ -12,7 +12,7 @@ from fuser_dist.ir.domains import Domains, IterDomain
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.fusion import active_builder, current_builder
-from fuser_dist.ir.nodes import Op, Tensor
+from fuser_dist.ir.nodes import Kind, Op, Tensor
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import Spec, spell
 from fuser_dist.ops.methods import NumPyMethods
@@ -239,9 +239,27 @@ def apply_all(op: Op, *operands: TensorView) -> list[TensorView]:
     builder = current_builder()
     # A gradient keeps the line of the op that it derives from.
     if isinstance(builder, Trace) and not builder.scope.derived:
+        if op.kind is not Kind.VIEW:
+            operands = _scalars_moved(builder, operands)
         builder.line = builder.caller_line()
     mesh = next((view.mesh for view in operands if view.mesh is not None), None)
     return [TensorView(t, mesh) for t in builder.emit(op, *[view.tensor for view in operands])]
+
+
+def _scalars_moved(trace: Trace, operands: tuple[TensorView, ...]) -> tuple[TensorView, ...]:
+    """A 0-d operand goes to the mesh of the others, so that stages can share a loss or a norm.
+
+    Scalars alone meet on that mesh of theirs where the program has worked last.
+    """
+    meshes = [x.mesh for x in operands if x.mesh is not None]
+    mesh = next((x.mesh for x in operands if x.mesh is not None and x.shape), None)
+    if mesh is not None:
+        trace.last_work[mesh] = len(trace.nodes)
+    if len(meshes) < 2 or all(other == meshes[0] for other in meshes):
+        return operands
+    mesh = mesh or max(meshes, key=lambda own: trace.last_work.get(own, -1))
+    stay = (None, mesh)
+    return tuple(x if x.shape or x.mesh in stay else ops.reshard(x, (), mesh) for x in operands)
 
 
 def apply(op: Op, *operands: TensorView) -> TensorView:

@@ -23,7 +23,13 @@ class Trace(Builder):
         self.capture = capture
         self.streams = itertools.count()
         self.regions = itertools.count(1)
+        self.loops = itertools.count()
+        self.open_gradients = (
+            0  # how many functions are being traced in order to differentiate them
+        )
+        self.microbatch: Any = None  # inside a loop, a whole number that is different each time
         self.meshes: list[DeviceMesh] = []  # of the arguments
+        self.last_work: dict[DeviceMesh, int] = {}  # the latest node on each, scalars aside
         # What the user scheduled by hand, and the line that did it last.
         self.domains: dict[Tensor, Domains] = {}
         self.device_meshes: dict[Tensor, DeviceMesh] = {}

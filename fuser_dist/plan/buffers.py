@@ -50,9 +50,18 @@ class Place(NamedTuple):
         return self.buffer.start + self.layout.offset * self.dtype.itemsize
 
 
+class Ring(NamedTuple):
+    """A slot that turns with the microbatch, through `depth` places in another slot."""
+
+    slot: int
+    stride: int
+    depth: int
+
+
 class Memory(NamedTuple):
-    """A run's slots are the inputs, the results, one arena, and the constants, in that order."""
+    """A run's slots are the inputs, the results, one arena, the constants, and then the rings."""
 
     result_bytes: tuple[int, ...]
     arena_bytes: int
     constants: bytes
+    rings: tuple[Ring, ...] = ()

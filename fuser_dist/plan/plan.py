@@ -1,6 +1,6 @@
 """`RankPlan`: all that one rank needs to run a program."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Target
 from fuser_dist.ops.tensor_view import TensorView
 from fuser_dist.plan.buffers import Memory, Place
+from fuser_dist.plan.loops import Loop
 from fuser_dist.plan.steps import Kernel, Start, Step
 from fuser_dist.plan.timeline import Span, timeline
 
@@ -36,7 +37,7 @@ class RankPlan:
     program: Fusion  # global, and the same on all ranks
     rank: int
     target: Target
-    steps: tuple[Step, ...]
+    steps: tuple[Step, ...]  # each once, also if a loop repeats it
     inputs: tuple[Place, ...]
     results: tuple[Place, ...]
     domains: tuple[Domains, ...]  # of the results
@@ -44,6 +45,19 @@ class RankPlan:
     # For each collective node of `program`. The chunks of one collective share their summary.
     summaries: Mapping[Node | None, CollectiveSummary]
     names: tuple[str, ...] = ()  # of the inputs
+    loops: tuple[Loop, ...] = ()  # with microbatches, they hold all the steps
+
+    def replay(self, slots: Sequence[int]) -> Iterator[tuple[Step, Sequence[int]]]:
+        """The steps as they run, each with the addresses of all slots. `slots` lacks the rings."""
+        for steps, microbatch in self._order:
+            turned = [slots[r.slot] + microbatch % r.depth * r.stride for r in self.memory.rings]
+            own = (*slots, *turned)
+            for step in steps:
+                yield step, own
+
+    @cached_property
+    def _order(self) -> list[tuple[Sequence[Step], int]]:
+        return [turn for loop in self.loops for turn in loop.order()] or [(self.steps, 0)]
 
     @cached_property
     def collectives(self) -> list[CollectiveSummary]:
@@ -55,11 +69,13 @@ class RankPlan:
 
     @cached_property
     def timeline(self) -> list[Span]:
-        """When each step runs, by the cost model."""
+        """When each step runs, by the cost model. Of a loop, it shows one microbatch."""
         return timeline(self.steps, self.target.rates)
 
     @property
     def estimated_seconds(self) -> float:
+        if self.loops:
+            return sum(loop.seconds for loop in self.loops)
         return max((span.end for span in self.timeline), default=0.0)
 
     @property

@@ -79,12 +79,17 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    """Starts a transfer on the communication stream, after all compute steps before it."""
+    """Starts a transfer on the communication stream, after all compute steps before it.
+
+    A handover between the stages of a pipeline has a stream of its own, where it can wait for the
+    other stage without holding up this one's collectives.
+    """
 
     transfer: Transfer
     reads: tuple[Place, ...]
     writes: tuple[Place, ...]
     line: str
+    is_handover: bool = False
 
     @property
     def places(self) -> tuple[Place, ...]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fuser_dist.ir.nodes import Kind
 from fuser_dist.ir.target import Rates
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.cost import arithmetic_seconds, kernel_seconds, link_seconds
@@ -43,7 +44,10 @@ def _seconds(kernel: Kernel, previous: Step | None, rates: Rates) -> float:
     shapes = [place.layout.shape for place in kernel.reads]
     arithmetic = arithmetic_seconds(kernel.nodes[0], shapes, rates)
     # A kernel may read only a slice of a large operand.
+    working = [node for node in kernel.nodes if node.op.kind is not Kind.VIEW]
     largest = max((t.size for node in kernel.nodes for t in node.outputs), default=0)
+    if working and all(node.op.kind is Kind.POINTWISE for node in working):
+        largest = max(t.size for node in (*working, kernel.nodes[-1]) for t in node.outputs)
     read = sum(
         moved_bytes([p]) if kernel.call else min(moved_bytes([p]), largest * p.dtype.itemsize)
         for p in kernel.reads

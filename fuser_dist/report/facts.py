@@ -30,7 +30,7 @@ def duration(seconds: float) -> str:
 def summary(plan: RankPlan) -> str:
     text = f"peak memory {size(plan.peak_bytes)}, estimated time {duration(plan.estimated_seconds)}"
     transfers = sum(end - start for step, start, end in plan.timeline if isinstance(step, Start))
-    if not transfers:
+    if not transfers or plan.loops:
         return text
     alone = max(span.end for span in timeline(plan.steps, plan.target.rates, links=False))
     exposed = duration(plan.estimated_seconds - alone)
@@ -89,14 +89,14 @@ def collective_rows(plan: RankPlan) -> list[CollectiveRow]:
     return [
         CollectiveRow(
             *(f"c{i}", own.kind, size(own.nbytes), str(own.chunks)),
-            f"{','.join(own.mesh_axes)}: ranks {_ranks(own.group)}" if own.group else "other ranks",
+            f"{','.join(own.mesh_axes)}: ranks {listed(own.group)}" if own.group else "other ranks",
             *(own.cause, own.line),
         )
         for i, own in enumerate(plan.collectives)
     ]
 
 
-def _ranks(group: Sequence[int]) -> str:
+def listed(group: Sequence[int]) -> str:
     shown = group if len(group) <= 4 else (*group[:2], "...", group[-1])
     return ", ".join(map(str, shown))
 

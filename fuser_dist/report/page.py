@@ -10,6 +10,7 @@ from fuser_dist.mesh.spec import describe
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start
 from fuser_dist.report import facts, pictures
+from fuser_dist.report.loops import loop_lines
 from fuser_dist.report.markup import element
 
 _TENSOR_HEADS = ("tensor", "type", "sharding", "logical domain", "loop domain", "allocation domain")
@@ -62,6 +63,8 @@ def _line(line: str) -> Element:
 
 def _sections(plan: RankPlan) -> list[Element]:
     parts = [element("p", f"Rank {plan.rank} on {plan.target.backend}: {facts.summary(plan)}.")]
+    if plan.loops:
+        parts += [element("h3", "Microbatches"), element("pre", "\n".join(loop_lines(plan)))]
     if plan.collectives:
         heads = ("", "collective", "size", "chunks", "group", "cause", "line")
         rows = [(*row[:-1], _line(row.line)) for row in facts.collective_rows(plan)]

@@ -76,7 +76,7 @@ def _box(
 
 def timelines(plans: Mapping[str, RankPlan]) -> Element:
     """One band for each plan, all to the same scale."""
-    longest = max(plan.estimated_seconds for plan in plans.values()) or 1e-6
+    longest = max((s.end for plan in plans.values() for s in plan.timeline), default=0) or 1e-6
     parts = []
     for i, (name, plan) in enumerate(plans.items()):
         parts += _band(name, plan, i * _BAND, longest)
@@ -97,6 +97,7 @@ def _band(name: str, plan: RankPlan, top: int, longest: float) -> list[Element]:
     scale = (_WIDTH - _LEFT - _RIGHT) / longest
     lanes = {"compute": top + 32, "communication": top + 36 + _LANE}
     heading = f"{name}: estimated {facts.duration(plan.estimated_seconds)}"
+    heading += ", of which one microbatch is drawn" * bool(plan.loops)
     parts = [_text(heading, _LEFT, top + 22, font_size=13, font_weight=600)]
     parts += [_text(lane, _LEFT - 8, y + 17, "end", fill=_FAINT) for lane, y in lanes.items()]
 

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.report import facts
+from fuser_dist.report.loops import headings, loop_lines
 
 
 def as_text(plan: RankPlan, all_tensors: bool) -> str:
     lines = [f"plan of rank {plan.rank} on {plan.target.backend}: {facts.summary(plan)}"]
+    lines += ["", *loop_lines(plan)] if plan.loops else []
     lines += _tensors("arguments and results", facts.interface_rows(plan))
     if all_tensors:
         lines += _tensors("intermediate tensors", facts.intermediate_rows(plan))
@@ -20,7 +22,9 @@ def as_text(plan: RankPlan, all_tensors: bool) -> str:
 
     lines += ["", "steps"]
     rows, results = facts.step_rows(plan)
+    above = headings(plan)
     for step in rows:
+        lines += [f" {above[step.span.step]}:"] if step.span.step in above else []
         lines.append(f"  {step.code}  # {step.what}")
         lines += [f"      {note}" for note in step.notes]
     return "\n".join([*lines, f"  return {results}"])

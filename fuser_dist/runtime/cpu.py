@@ -3,6 +3,7 @@
 import ctypes
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -124,9 +125,11 @@ class CpuExecutable:
         for i, block in zip(self.number_inputs, scalars, strict=True):
             bases[i] = block.base
         memory = [backend.allocate(n) for n in (*plan.memory.result_bytes, plan.memory.arena_bytes)]
-        slots = [*bases, *(base for _, base in memory), self.constants.base]
+        addresses = [*bases, *(base for _, base in memory), self.constants.base]
         if overwriting:
             overwriting()
+
+        slots: Sequence[int]  # of the current step
 
         def view(place: Place) -> np.ndarray:
             return array_at(
@@ -136,10 +139,11 @@ class CpuExecutable:
         def flat(places: Sequence[Place]) -> list[np.ndarray]:
             return [view(place).reshape(math.prod(place.layout.shape)) for place in places]
 
-        flying: dict[Start, Callable[[], None]] = {}
+        # A pipeline may start a handover again, for the next microbatch, before it waits for it.
+        flying: dict[Start, list[Callable[[], None]]] = defaultdict(list)
         failure: FuserError | None = None
         link = 0.0  # when an emulated link is free again
-        for step in plan.steps:
+        for step, slots in plan.replay(addresses):  # noqa: B007
             began = time.perf_counter()
             if isinstance(step, Kernel):
                 try:
@@ -147,16 +151,17 @@ class CpuExecutable:
                 except FuserError as error:
                     failure = failure or error  # the other ranks still need this one's messages
             elif not isinstance(step, Start):
-                flying.pop(step.start, lambda: None)()
+                if flying[step.start]:
+                    flying[step.start].pop(0)()
             elif not world.alone:
                 buffers = flat(step.reads), flat(step.writes)
-                flying[step] = start_on_host(world.network, step.transfer, *buffers)
+                flying[step].append(start_on_host(world.network, step.transfer, *buffers))
             else:
                 for result in flat(step.writes):
                     result[:] = np.resize(flat(step.reads)[0], result.size) if step.reads else 0
                 if self.link_seconds:
                     link = max(link, began) + self.link_seconds(step.transfer, transfer_bytes(step))
-                    flying[step] = partial(_sleep_until, link)
+                    flying[step].append(partial(_sleep_until, link))
             if backend.recording is not None:
                 backend.recording.append((step, began, time.perf_counter()))
         if failure:

@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fuser_dist.ir.dtypes import FLOATS
@@ -35,18 +35,25 @@ class _Space:
         return min(fits)[1] if fits else None
 
 
-def _padded(nbytes: int) -> int:
+def padded(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def plan_memory(
-    steps: Sequence[Step], inputs: int, results: Sequence[Place], rank: int, keep_received: bool
+    steps: Sequence[Step],
+    inputs: int,
+    results: Sequence[Place],
+    rank: int,
+    keep_received: bool,
+    held: Mapping[Buffer, tuple[int, int]] | None = None,
 ) -> Memory:
     """Sets the slot and start of each buffer. A transfer's buffers live until its `Wait`.
 
     `keep_received` is for a rank that runs alone, whose graphs leave the transfers out. What
     they would write must then hold plausible data from an earlier run. So it shares memory only
     with what transfers of the same kind and size write, and indices share none.
+
+    A `held` buffer lives from one step to another at least, since a loop repeats those steps.
     """
     lives: dict[Buffer, list[int]] = {p.buffer: [len(steps), len(steps)] for p in results}
     for time, step in enumerate(steps):
@@ -55,6 +62,11 @@ def plan_memory(
             life[:] = min(life[0], time), max(life[1], time)
 
     hosts = _in_place_transfers(steps, rank)
+    for buffer, (first, last) in (held or {}).items():
+        if buffer in lives:
+            if lives[buffer][1] <= last:  # the next microbatch needs it as it was
+                hosts.pop(buffer, None)
+            lives[buffer] = [min(lives[buffer][0], first), max(lives[buffer][1], last)]
     for guest, (host, _) in hosts.items():
         life = lives.pop(guest)
         lives[host] = [min(lives[host][0], life[0]), max(lives[host][1], life[1])]
@@ -70,7 +82,7 @@ def plan_memory(
     for slot, buffer in enumerate(by_role[Role.RESULT], inputs):
         buffer.slot = slot
     arena_slot = inputs + len(by_role[Role.RESULT])
-    lenders = [_Space(b.slot, _padded(b.nbytes), lives[b][0]) for b in by_role[Role.RESULT]]
+    lenders = [_Space(b.slot, padded(b.nbytes), lives[b][0]) for b in by_role[Role.RESULT]]
     temporaries = [buffer for buffer in by_role[Role.TEMPORARY] if buffer not in pooled]
     arena_bytes = _share(temporaries, lives, lenders, arena_slot)
     for pool in pools.values():
@@ -84,11 +96,11 @@ def plan_memory(
     for buffer in by_role[Role.CONSTANT]:
         if buffer.data not in starts:
             starts[buffer.data] = len(constants)
-            constants += buffer.data.ljust(_padded(len(buffer.data)), b"\0")
+            constants += buffer.data.ljust(padded(len(buffer.data)), b"\0")
         buffer.slot, buffer.start = arena_slot + 1, starts[buffer.data]
     for guest, (host, start) in hosts.items():
         guest.slot, guest.start = host.slot, host.start + start
-    sizes = tuple(_padded(buffer.nbytes) for buffer in by_role[Role.RESULT])
+    sizes = tuple(padded(buffer.nbytes) for buffer in by_role[Role.RESULT])
     return Memory(sizes, arena_bytes, bytes(constants))
 
 
@@ -138,7 +150,7 @@ def _share(
         while held and held[0][0] < birth:
             _, _, space, stretch = held.pop(0)
             space.used.remove(stretch)
-        nbytes = _padded(buffer.nbytes)
+        nbytes = padded(buffer.nbytes)
         first = bisect.bisect_right(deadlines, death)
         choices = sorted(lenders[first : first + _RESULTS_TRIED], key=lambda space: space.size)
         for space in (*choices, arena):

@@ -79,7 +79,13 @@ def _seconds(task: Task, written: Sequence[Tensor], forecast: Forecast) -> float
             return node in own
         return any(map(is_made, node.inputs))
 
-    moved = {t for node in task.nodes for t in node.inputs if not is_made(t)}.union(written)
+    moved = {t: bytes_in_memory(t) for t in written}
+    for node in task.nodes:
+        for tensor in (t for t in node.inputs if not is_made(t)):
+            nbytes = bytes_in_memory(tensor)
+            if node.op.looks_up and tensor is node.inputs[0]:  # it reads only part of a table
+                nbytes = min(nbytes, node.outputs[0].shard_bytes)
+            moved[tensor] = max(moved.get(tensor, 0), nbytes)
     shapes = [tensor.placed.largest_shape() for tensor in first.inputs]
     arithmetic = arithmetic_seconds(first, shapes, rates)
-    return kernel_seconds(sum(map(bytes_in_memory, moved)), rates, arithmetic)
+    return kernel_seconds(sum(moved.values()), rates, arithmetic)

@@ -1,6 +1,7 @@
 """`CudaExecutable`: a plan's steps on the caller's stream and a communication stream."""
 
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -64,16 +65,12 @@ class CudaExecutable:
         self.link_seconds = gpu.link_seconds
         self._only = (
             next(iter(self.calls.values()))
-            if len(plan.steps) == 1 and not self.communicates
+            if len(plan.steps) == 1 and not self.communicates and not plan.loops
             else None
         )
         self._graphs = Graphs()
         self._can_capture = not any(isinstance(call, OwnCall) for call in self.calls.values())
-        self._events = {
-            step: cupy.cuda.Event(disable_timing=True)
-            for step in plan.steps
-            if isinstance(step, Start)
-        }
+        self._idle_events: list[Any] = []
         self._fork = cupy.cuda.Event(disable_timing=True)
         # What stands in for the other ranks' data must stay from run to run.
         stands_in = gpu.world.alone and self.communicates
@@ -160,7 +157,8 @@ class CudaExecutable:
             choice = DIRECT
         if transport is None:
             exchanges = any(isinstance(node.op, Exchange) for node in self.plan.program.nodes)
-            groups = groups_of(list(self._events), exchanges, gpu.world.size)
+            starts = [step for step in self.plan.steps if isinstance(step, Start)]
+            groups = groups_of(starts, exchanges, gpu.world.size)
             self.transport = gpu.connected(groups, self.link_seconds)
         if overwriting:
             overwriting()
@@ -187,27 +185,31 @@ class CudaExecutable:
                 graph = stream.end_capture()
         return graph
 
-    def _launch(self, slots: tuple[int, ...], stream: Any) -> None:
-        gpu, workspace = self.gpu, slots[-2] + self.arena_bytes
-        unfinished: dict[Start, Callable[[], None] | None] = {}
-        for step in self.plan.steps:
+    def _launch(self, addresses: tuple[int, ...], stream: Any) -> None:
+        gpu, workspace, idle = self.gpu, addresses[-2] + self.arena_bytes, self._idle_events
+        # A pipeline may start a handover again, for the next microbatch, before it waits for it.
+        flying: dict[Start, list[tuple[Callable[[], None] | None, Any, Any]]] = defaultdict(list)
+        for step, slots in self.plan.replay(addresses):
             with _blaming(step):
                 if isinstance(step, Kernel):
                     with gpu.spanning(step, stream):
                         self.calls[step](slots, workspace, stream.ptr)
                 elif isinstance(step, Start):
                     assert self.transport is not None
-                    side, buffers = gpu.transfer_stream, (step.reads, step.writes)
+                    side = gpu.handover_stream if step.is_handover else gpu.transfer_stream
+                    buffers = step.reads, step.writes
                     self._fork.record(stream)
                     side.wait_event(self._fork)
                     with gpu.spanning(step, side):
                         sources, results = (spans(places, slots) for places in buffers)
-                        unfinished[step] = self.transport.start(
-                            step.transfer, sources, results, side
-                        )
-                    self._events[step].record(side)
+                        finish = self.transport.start(step.transfer, sources, results, side)
+                    done = idle.pop() if idle else cupy.cuda.Event(disable_timing=True)
+                    done.record(side)
+                    flying[step].append((finish, side, done))
                 else:
-                    if finish := unfinished.pop(step.start):
+                    finish, side, done = flying[step.start].pop(0)
+                    if finish:
                         finish()
-                        self._events[step.start].record(gpu.transfer_stream)
-                    stream.wait_event(self._events[step.start])
+                        done.record(side)
+                    stream.wait_event(done)
+                    idle.append(done)

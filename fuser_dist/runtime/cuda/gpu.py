@@ -51,6 +51,7 @@ class Gpu:
         world.before_exit.append(runtime.deviceSynchronize)  # whichever streams the caller used
         self.functions, self.libraries = Functions(self.target), Libraries(self.target)
         self.transfer_stream = cupy.cuda.Stream(non_blocking=True, priority=-100)
+        self.handover_stream = cupy.cuda.Stream(non_blocking=True, priority=-100)
         self.capture_stream = cupy.cuda.Stream(non_blocking=True)
         self.launching = threading.Lock()  # plans share streams, handles and descriptors
         self.link_seconds: LinkSeconds | None = None
@@ -135,6 +136,7 @@ class Gpu:
                 # Not the whole device: that would break a capture on another thread.
                 cupy.cuda.get_current_stream().synchronize()
                 self.transfer_stream.synchronize()
+                self.handover_stream.synchronize()
         except runtime.CUDARuntimeError as error:
             raise BackendError(
                 f"a step on the GPU failed: {error}; set CUDA_LAUNCH_BLOCKING=1 to learn which"

@@ -1,0 +1,1 @@
+"""The passes that turn a program for one microbatch into a loop, and a loop into a pipeline."""
