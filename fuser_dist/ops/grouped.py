@@ -83,7 +83,7 @@ class GroupedContract(LibraryOp):
     def numpy(self, *arrays: np.ndarray) -> Any:
         a, b, ends, *starts = arrays
         a, b = map(in_tf32, (a, b)) if self.tf32 else (a, b)
-        extents = self.extents(a.shape, b.shape)
+        extents = self.extents(a.shape, b.shape, ends.shape)
         result = np.zeros([extents[label] for label in self.result], a.dtype)
         ends = np.maximum.accumulate(np.maximum(ends, 0))
         equation = f"{self.a},{self.b}->{self.result}".replace("e", "")
