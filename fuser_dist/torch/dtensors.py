@@ -151,6 +151,19 @@ def to_dtensor(array: ShardedArray, device_mesh: Any) -> Any:
 reshard = Jitted(ops.reshard, ("spec",))
 
 
+def nearest_placements(array: Any, device_mesh: Any) -> Placements:
+    return placements_of(array, device_mesh) or placements_of(array, device_mesh, plain=True) or ()
+
+
+def spec_on(device_mesh: Any, placements: Placements, shape: Shape) -> Spec:
+    return _spec_of(*mesh_of(device_mesh), placements, shape)
+
+
+def nearest_dtensor(array: ShardedArray, device_mesh: Any) -> Any:
+    """The array as a DTensor, resharded if placements cannot say how it lies."""
+    return placed_as(array, device_mesh, nearest_placements(array, device_mesh))
+
+
 def placed_as(array: ShardedArray, device_mesh: Any, placements: Sequence[Any]) -> Any:
     """A DTensor with these placements. Data moves only if the array lies otherwise."""
     (mesh, axes), placements = mesh_of(device_mesh), tuple(placements)

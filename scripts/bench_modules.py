@@ -1,0 +1,171 @@
+"""Times training steps of transformers' models under torch.compile, with Inductor and with ours.
+
+    python scripts/bench_modules.py [--families gpt2 bert] [--layers 4] [--autocast] [--kernels]
+
+A step is forward and backward, by the host's clock. The models have their published widths and
+dropout, and random weights. Each backend gets a new process and empty caches, so that its first
+call includes all compilation.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+
+BACKENDS = ("inductor", "fuser_dist")
+_LLAMA = {"hidden_size": 2048, "num_key_value_heads": 8}
+# The task, the batch, the tokens of a row, and what differs from transformers' default.
+FAMILIES = {
+    "gpt2": ("CausalLM", 16, 1024, {}),  # 124M
+    "llama": (  # 3.2 1B
+        "CausalLM",
+        4,
+        2048,
+        _LLAMA | {"intermediate_size": 8192, "vocab_size": 128256, "tie_word_embeddings": True},
+    ),
+    "qwen3": (  # 1.7B
+        "CausalLM",
+        4,
+        2048,
+        _LLAMA
+        | {"intermediate_size": 6144, "num_attention_heads": 16, "tie_word_embeddings": True},
+    ),
+    "bert": ("MaskedLM", 32, 512, {}),  # base
+    "vit": ("ImageClassification", 128, 0, {"num_labels": 1000}),  # base, patches of 16
+    "whisper": (  # small
+        "SpeechSeq2Seq",
+        16,
+        128,
+        {"d_model": 768, "encoder_attention_heads": 12, "decoder_attention_heads": 12}
+        | {"encoder_ffn_dim": 3072, "decoder_ffn_dim": 3072},
+    ),
+    "mistral": ("CausalLM", 2, 2048, {}),  # 7B
+    "gemma2": ("CausalLM", 2, 2048, {}),  # 2B
+    "t5": ("Seq2SeqLM", 16, 512, {"decoder_start_token_id": 0}),  # small
+    "mixtral": ("CausalLM", 2, 2048, {}),  # 8x7B
+}
+
+
+def build(family, given):
+    import torch
+    import transformers
+
+    task, batch, length, options = FAMILIES[family]
+    depths = {"whisper": ("encoder_layers", "decoder_layers"), "t5": ("num_layers",)}
+    options = options | dict.fromkeys(depths.get(family, ["num_hidden_layers"]), given.layers)
+    config = transformers.AutoConfig.for_model(family, **options)
+    dtype, batch = torch.float32 if given.autocast else torch.bfloat16, given.batch or batch
+    torch.manual_seed(0)
+    with torch.device(given.device):
+        model = getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=dtype)
+        if family == "vit":
+            pixels = torch.randn(batch, 3, 224, 224, dtype=dtype)
+            return model.train(), {"pixel_values": pixels, "labels": torch.randint(1000, (batch,))}
+        inputs = {"labels": torch.randint(config.vocab_size, (batch, length))}
+        if family == "whisper":
+            inputs["input_features"] = torch.randn(batch, 80, 3000, dtype=dtype)
+        else:
+            inputs["input_ids"] = torch.randint(config.vocab_size, (batch, length))
+    return model.train(), inputs
+
+
+def measure(family, backend, given):
+    import torch
+
+    import fuser_dist.torch  # noqa: F401  (a checkout has no entry point)
+
+    model, inputs = build(family, given)
+    compiled = torch.compile(model, backend=backend)
+
+    def step():
+        model.zero_grad()
+        with torch.autocast(given.device, torch.bfloat16, given.autocast):
+            loss = compiled(**inputs).loss
+        loss.backward()
+        return loss.detach()
+
+    def seconds(steps):
+        torch.get_device_module(given.device).synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            loss = step()
+        return loss.item(), (time.perf_counter() - start) / steps
+
+    loss, first = seconds(1)
+    seconds(4)  # CUDA graphs are captured when addresses repeat
+    times = [time.sleep(0.05) or seconds(3)[1] for _ in range(given.rounds)]
+    result = {"first_s": first, "step_ms": 1e3 * min(times), "loss": loss}
+    print(json.dumps({"family": family, "backend": backend, **result}), flush=True)
+    if given.kernels:
+        print_kernels(lambda: seconds(1))
+
+
+def print_kernels(run, runs=5):
+    """Each kernel's least time over some steps, summed by its name."""
+    import torch
+
+    steps = []
+    for _ in range(runs):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            run()
+        on_gpu = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+        steps.append(sorted(on_gpu, key=lambda event: event.time_range.start))
+    times = defaultdict(list)
+    for same in zip(*(step for step in steps if len(step) == len(steps[-1])), strict=True):
+        times[same[0].name].append(min(event.device_time for event in same) / 1e3)
+    for name, own in sorted(times.items(), key=lambda pair: -sum(pair[1])):
+        print(f"{sum(own):8.3f} ms {len(own):4} x {name[:110]}", file=sys.stderr)
+    print(f"{sum(map(sum, times.values())):8.3f} ms in all", file=sys.stderr)
+
+
+def in_new_process(family, backend):
+    with tempfile.TemporaryDirectory() as folder:
+        caches = (
+            "TORCHINDUCTOR_CACHE_DIR",
+            "TRITON_CACHE_DIR",
+            "FUSER_DIST_CACHE",
+            "CUDA_CACHE_PATH",
+        )
+        command = [sys.executable, *sys.argv, "--families", family, "--here", backend]
+        env = os.environ | {name: os.path.join(folder, name) for name in caches}
+        done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES)[:6])
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--batch", type=int, help="in place of each family's own")
+    parser.add_argument("--autocast", action="store_true", help="float32 weights, not bfloat16")
+    parser.add_argument("--rounds", type=int, default=5, help="of three steps; the best counts")
+    parser.add_argument("--kernels", action="store_true", help="also print each kernel's time")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--here", nargs="+", metavar="BACKEND", help="in this process, with caches")
+    given = parser.parse_args()
+    if given.here:
+        for family in given.families:
+            for backend in given.here:
+                measure(family, backend, given)
+        return
+    print("family    step ms: Inductor, ours  speed   first call s: Inductor, ours   losses")
+    speeds = []
+    for family in given.families:
+        theirs, ours = (in_new_process(family, backend) for backend in BACKENDS)
+        speeds.append(theirs["step_ms"] / ours["step_ms"])
+        print(
+            f"{family:9} {theirs['step_ms']:15.2f} {ours['step_ms']:7.2f} {speeds[-1]:6.2f} "
+            f"{theirs['first_s']:23.1f} {ours['first_s']:6.1f}   "
+            f"{theirs['loss']:.3f} {ours['loss']:.3f}",
+            flush=True,
+        )
+    print(f"geometric mean {statistics.geometric_mean(speeds):.2f}, least {min(speeds):.2f}")
+
+
+if __name__ == "__main__":
+    main()
