@@ -14,9 +14,9 @@ MOST_NODES = 600
 MOST_READS = 64  # a kernel's arguments must fit 4 KB
 # Running sums over rows stay in registers: this many fit one block.
 COLUMN_SUMS_PER_BLOCK = 40 * 1024
-# Up to here one block walks a row fast enough, even if there are few rows.
+# Up to here a block or a cluster walks a row fast enough, even if there are few rows.
 LONG_ROW = 256 * 1024
-LONG_STRIDED_ROW = 2048
+LONG_STRIDED_ROW = 2048  # for each block of a cluster
 
 
 class Refusal(Exception):
@@ -68,7 +68,8 @@ def _accept(roots: Sequence[Root], target: Target) -> tuple[str, Frame]:
     if sums * frame.columns > COLUMN_SUMS_PER_BLOCK * target.largest_cluster:
         raise Refusal("the sums over rows would not fit in registers")
     if frame.feeds_back:
-        long, together = (LONG_STRIDED_ROW, 32) if space[-1][1] else (LONG_ROW, 1)
+        strided = LONG_STRIDED_ROW * target.largest_cluster
+        long, together = (strided, 32) if space[-1][1] else (LONG_ROW, 1)
         if frame.columns > long and frame.rows < together * target.multiprocessors:
             raise Refusal("the rows are too long and too few to give each to one block")
     return "normalization" if frame.feeds_back or crossed else "reduction", frame

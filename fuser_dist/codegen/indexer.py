@@ -192,7 +192,7 @@ class Indexer(Values):
     ) -> list[Store]:
         """Fixes a root's result for this iteration, and gives its store if it has one."""
         assert tensor.node is not None
-        value = value or tensor.node.op.element(self, tensor.node, index)
+        value = value or self._element(tensor.node, index)
         if tensor not in self.places:
             self.roots[tensor] = value
             return []
@@ -201,13 +201,18 @@ class Indexer(Values):
         at = self.offset(tensor, index)
         return [self.store(self.places[tensor], tensor.dtype, at, tensor.size, value)]
 
+    def _element(self, node: Node, index: Sequence[Index]) -> Value:
+        value: Value = node.op.element(self, node, index)
+        value.cost = max(value.cost, node.op.cost)
+        return value
+
     def read(self, tensor: Tensor, index: Sequence[Index]) -> Value:
         if tensor in self.roots:
             return self.roots[tensor]
         key = (tensor, tuple(index), self._guard)
         if key not in self._memo:
             if tensor.node in self._numbers:
-                value = tensor.node.op.element(self, tensor.node, index)
+                value = self._element(tensor.node, index)
             else:
                 at = self.offset(tensor, index)
                 value = self.load(self.places[tensor], tensor.dtype, at, tensor.size)

@@ -247,8 +247,12 @@ class Loops:
                 assert leaf.parallel_type in SEQUENTIAL
                 name, start, end, step = self._steps(leaf)
                 loop = f"for (index_t {name} = {start}; {name} < {end}; {name} += {step})"
-                unrolled = "#pragma unroll\n" * (leaf.parallel_type is P.Group)
-                stack.enter_context(out.scope(unrolled + loop, [name]))
+                is_group, copies = leaf.parallel_type is P.Group, 1
+                if is_group and self.nest.unrolls:
+                    loop, copies = f"#pragma unroll\n{loop}", leaf.extent
+                elif is_group:
+                    loop = f"#pragma unroll 1\n{loop}"
+                stack.enter_context(out.scope(loop, [name], copies))
             yield
 
     @contextmanager

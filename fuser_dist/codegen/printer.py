@@ -9,6 +9,7 @@ from importlib import resources
 from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer
 from fuser_dist.codegen.launch import Launch
 from fuser_dist.codegen.loop_nest import LoopNest
+from fuser_dist.codegen.outlining import LEAST_COST, Definition, outline
 from fuser_dist.codegen.values import Value
 from fuser_dist.mesh.parallel_type import ParallelType
 
@@ -41,6 +42,7 @@ def header(name: str) -> str:
 @dataclass
 class _Scope:
     binds: frozenset[str]
+    copies: int = 1  # that unrolling makes of it
     lines: list[str] = field(default_factory=list)
     names: dict[Value, str] = field(default_factory=dict)
 
@@ -52,6 +54,7 @@ class Printer:
         self.shared_bytes = 0
         self._scopes = [_Scope(frozenset())]
         self._count = 0
+        self._dear: list[Definition] = []
         self._included: dict[str, None] = {}
 
     def fresh(self, prefix: str) -> str:
@@ -62,9 +65,11 @@ class Printer:
         self._scopes[-1].lines += lines
 
     @contextmanager
-    def scope(self, opening: str = "", binds: Iterable[str] = ()) -> Iterator[None]:
+    def scope(
+        self, opening: str = "", binds: Iterable[str] = (), copies: int = 1
+    ) -> Iterator[None]:
         """A block in which the variables `binds` have their values."""
-        self._scopes.append(_Scope(frozenset(binds)))
+        self._scopes.append(_Scope(frozenset(binds), self._scopes[-1].copies * copies))
         yield
         inner = self._scopes.pop().lines
         self.line(*f"{opening} {{".lstrip().split("\n"), *(f"  {line}" for line in inner), "}")
@@ -72,7 +77,7 @@ class Printer:
     @contextmanager
     def unrolled(self, variable: str, count: int) -> Iterator[None]:
         loop = f"#pragma unroll\nfor (int {variable} = 0; {variable} < {count}; ++{variable})"
-        with self.scope(loop, [variable]):
+        with self.scope(loop, [variable], count):
             yield
 
     def include(self, source: str) -> None:
@@ -97,9 +102,11 @@ class Printer:
             missing = [] if self._known(top) else [x for x in top.operands if not self._known(x)]
             stack += missing[::-1]
             if not missing and not self._known(stack.pop()):
-                text, home = top.form.format(*map(self._known, top.operands)), self._home(top)
-                home.names[top] = self.fresh("v")
-                home.lines.append(f"const {top.ctype} {home.names[top]} = {text};")
+                operands, home = list(map(self._known, top.operands)), self._home(top)
+                own = Definition(top, self.fresh("v"), operands, home.copies)
+                home.names[top] = own.name
+                home.lines.append(own.line(top.form.format(*operands)))
+                self._dear += [own] if operands and top.cost >= LEAST_COST else []
         return self._known(value)
 
     def _known(self, value: Value) -> str:
@@ -112,13 +119,14 @@ class Printer:
     def launch(self, scheduler: str, nest: LoopNest) -> Launch:
         """The finished kernel. Its grid and block are the parallel axes of `nest`."""
         cluster, resident = nest.cluster, nest.resident
-        indexer, body = self.indexer, "\n  ".join(self._scopes[0].lines)
+        lines, functions = outline(self._scopes[0].lines, self._dear)
+        indexer, body = self.indexer, "\n  ".join(lines)
         block = nest.extent(ParallelType.TIDx), nest.extent(ParallelType.TIDy)
         signed, unsigned = ("int64", "uint64") if indexer.needs_wide_index else ("int", "uint32")
         bounds = f"__launch_bounds__({block[0] * block[1]}{f', {resident}' * bool(resident)})"
         bounds += f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
         parameters = ",\n    ".join(declaration for declaration, _ in indexer.parameters)
-        own = parameters + body
+        own = "".join([parameters, body, *functions])
         extra = [name for name, calls in _HEADERS.items() if any(call in own for call in calls)]
         name = f"{scheduler}_kernel"
         source = "\n".join(
@@ -127,6 +135,7 @@ class Printer:
                 f"typedef {signed} index_t;\ntypedef {unsigned} uindex_t;",
                 f"constexpr bool ONCE = {str(indexer.reads_once).lower()};\n",
                 *self._included,
+                *functions,
                 f'extern "C" __global__ void {bounds} {name}(',
                 f"    {parameters}) {{\n  {body}\n}}\n",
             ]

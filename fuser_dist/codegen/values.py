@@ -60,6 +60,7 @@ class Value:
     exact_in: DType | None = None  # a half-precision type that holds it without rounding
     unrounded: "Value | None" = None
     index: Index | None = None  # of an int64 that is an index
+    cost: int = 0  # of the op that made it, without its operands
     packed: Packed | None = None  # of a load; its first operand is the address, a second its guard
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from fuser_dist import ops
+from fuser_dist import grad, ops
+from fuser_dist.runtime.nvrtc import compile_source
 from tests.codegen.kernel_checks import body, check, normal, planned
 from tests.support import BF16
 
@@ -48,3 +49,21 @@ def test_many_views_of_a_product():
         return y
 
     assert planned(viewed, (8, 16), (24, 16), dtype=BF16)[0].scheduler == "matmul"
+
+
+def sines(xp, x, count):
+    for _ in range(count):
+        x = xp.sin(x)
+    return x
+
+
+def test_the_gradient_of_250_sines_has_small_kernels():
+    """Compile time follows the size of the machine code. With each sine inline it was megabytes."""
+    kernels = planned(grad(lambda x: ops.sum(sines(ops, x, 250))), (2**24,))
+    for source in {kernel.source for kernel in kernels}:
+        assert len(compile_source(source, 90)) < 150_000
+
+
+def test_operations_that_became_calls_give_the_same_values():
+    (kernel,) = check(lambda x: sines(ops, x, 30), lambda x: sines(np, x, 30), normal(4096))
+    assert "sin(" not in body(kernel)

@@ -9,7 +9,7 @@ import fuser_dist as fuser
 from fuser_dist import ops
 from fuser_dist.ir.target import Target
 from fuser_dist.ops.boundary import end_kernel
-from tests.codegen.kernel_checks import body, check, normal, planned, schedulers, softmax
+from tests.codegen.kernel_checks import body, check, normal, on_device, planned, schedulers, softmax
 from tests.emulation import emulate
 from tests.support import BACKEND, BF16
 
@@ -194,3 +194,49 @@ def test_nan_survives_a_maximum():
     x = normal(4, 3000)
     x[1, 1234] = np.nan
     check(lambda x: (ops.max(x, 1), ops.min(x, 1)), lambda x: (x.max(1), x.min(1)), x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "cluster"),
+    [((5, 2048), BF16, 1), ((100, 37), np.float32, 1), ((3000, 16), BF16, 2)],
+)
+def test_a_normalization_across_rows_keeps_them_on_chip(shape, dtype, cluster):
+    x = normal(*shape, dtype=dtype)
+    (kernel,) = check(lambda x: ops.softmax(x, 0), lambda x: softmax(x, 0), x)
+    assert body(kernel).count("fetch(") == 1 and "load<" not in body(kernel)
+    assert kernel.launch.cluster >= cluster
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length"), [(BF16, 20_000), (np.float32, 20_000), (BF16, 20_001)]
+)
+def test_dear_arithmetic_is_done_once_and_takes_its_operands_place(dtype, length):
+    def capped(x):
+        return ops.softmax(30 * ops.tanh(x / 30))
+
+    x = normal(8, length, dtype=dtype)
+    (kernel,) = check(capped, lambda x: softmax(30 * np.tanh(x / 30)), x)
+    skewed = length % 2
+    assert body(kernel).count("hyperbolic_tangent") == 1 + skewed
+    assert kernel.launch.shared_bytes * kernel.launch.cluster < 1.5 * x[0].nbytes
+
+
+def test_a_single_row_is_held_and_loaded_ahead_like_any_other():
+    (kernel,) = check(ops.softmax, softmax, normal(1, 4096))
+    assert body(kernel).count("load<") == 1
+    assert "held" in body(planned(ops.sum, (2**24,))[0])
+
+
+def test_long_float32_sums_do_not_drift(monkeypatch):
+    """On the host, a device of one multiprocessor gives a thread as many terms with less data."""
+    size = 2**25
+    if BACKEND == "cpu":
+        size = 2**21
+        emulate(monkeypatch, Target("cuda", multiprocessors=1))
+
+    def sums(x):
+        columns = [ops.sum(x.reshape(-1, n), 0) for n in (4, 1024)]
+        return ops.cumulative_sum(x)[-1:], ops.sum(x, keepdims=True), *columns
+
+    for got in fuser.jit(sums)(on_device(np.full(size, 0.1, np.float32))):
+        np.testing.assert_allclose(got.gather(), 0.1 * size / got.shape[0], rtol=3e-6)

@@ -2,6 +2,7 @@
 #define FUSER_HOST
 #define DEVICE static inline
 #define METHOD inline
+#define CALLED static
 #define __global__
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)

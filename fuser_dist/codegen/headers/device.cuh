@@ -6,6 +6,7 @@ typedef unsigned int uint32;
 #ifndef FUSER_HOST
 #define DEVICE static __device__ __forceinline__
 #define METHOD __device__ __forceinline__
+#define CALLED static __device__ __noinline__
 
 DEVICE char* shared_memory() {
   extern __shared__ __align__(1024) char memory[];  // as tiles need it
@@ -100,6 +101,7 @@ template <typename T> DEVICE T* in_block(T* own, int block) {
   return own;
 }
 #else
+DEVICE void sync_cluster() { __syncthreads(); }
 template <typename T> DEVICE T* in_block(T* own, int) { return own; }
 #endif
 #endif

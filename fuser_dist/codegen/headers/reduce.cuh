@@ -71,3 +71,20 @@ template <typename Op, int X, int Y, int N, typename T> DEVICE void over_y(T* va
     for (int i = 0; i < N; ++i) values[i] = slots[i * X + threadIdx.x];
   }
 }
+
+// Goes on from `over_y`, across the BLOCKS blocks of a cluster. A block has at least that many lines
+// of threads. `slots` holds N * X values for each block, and serves only once.
+template <typename Op, int X, int BLOCKS, int N, typename T> DEVICE void over_cluster(T* values, T* slots, int block) {
+  T* const own = slots + threadIdx.x;
+  if (threadIdx.y < BLOCKS) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) *in_block(own + (block * N + i) * X, threadIdx.y) = values[i];
+  }
+  sync_cluster();
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    values[i] = own[i * X];
+#pragma unroll
+    for (int other = 1; other < BLOCKS; ++other) values[i] = Op::of(values[i], own[(other * N + i) * X]);
+  }
+}

@@ -1,5 +1,6 @@
 """Pointwise: one flat loop in the memory order of the first output."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -9,7 +10,15 @@ from fuser_dist.codegen.loop_nest import LoopNest, device_axes
 from fuser_dist.codegen.loops import Loops
 from fuser_dist.codegen.printer import Printer
 from fuser_dist.codegen.problem import Problem
-from fuser_dist.codegen.sweep import Work, do_lanes, require_vectors, sweep, vector_loads, widest
+from fuser_dist.codegen.sweep import (
+    Work,
+    do_lanes,
+    large_accesses,
+    require_vectors,
+    sweep,
+    vector_loads,
+    widest,
+)
 from fuser_dist.codegen.values import LANE, Value
 from fuser_dist.ir.domains import Domains, IterDomain
 from fuser_dist.ir.factors import Shape
@@ -20,6 +29,8 @@ from fuser_dist.ops.pointwise import broadcast_index
 THREADS = 256
 BYTES_IN_FLIGHT = 32  # of one thread
 MOST_ITEMS = 8
+MOST_UNROLLED = 4096  # instructions of one thread, by the ops' costs
+MOST_SHIFTS = 6  # reads that count as one, since each still takes a register
 ROLE = "item"
 
 
@@ -39,13 +50,27 @@ def schedule(problem: Problem) -> LoopNest:
         work = _work(problem, loops, [loops.index(axis) for axis in nest.axes])
         return loops.indexer, (nest, vectors, _loads(*work))
 
-    _, (nest, vectors, loads) = widest(attempt, size, lambda width: width <= size)
+    # Long programs are bound by their arithmetic, and copies of them would only compile slowly.
+    most = MOST_UNROLLED // max(sum(node.op.cost for node in problem.segment.nodes), 1)
+    indexer, (nest, vectors, loads) = widest(attempt, size, lambda width: width <= min(size, most))
     loaded = sum(load.packed.nbytes for load in loads if load.packed)
+    if nest.width == 1:
+        loaded = max(loaded - _shifted_bytes(indexer, size), loaded // MOST_SHIFTS)
     waves = size // (nest.width * THREADS * 8 * problem.target.multiprocessors)
-    count = max(1, min(BYTES_IN_FLIGHT // max(loaded, 1), MOST_ITEMS, waves))
+    count = max(1, min(BYTES_IN_FLIGHT // max(loaded, 1), MOST_ITEMS, waves, most // nest.width))
     nest.tile(vectors, P.BIDx, (count, P.Group), (THREADS, P.TIDx))
     nest.hold_last_groups()
     return nest
+
+
+def _shifted_bytes(indexer: Indexer, size: int) -> int:
+    """What an iteration reads that its neighbours read too, as in a stencil. It adds no traffic."""
+    reads = {(a.place, a.address): a for a in large_accesses(indexer, size)}
+    counts = Counter((a.place, a.size, a.dtype.itemsize) for a in reads.values())
+    return sum(
+        max(count - max(round(elements / size), 1), 0) * itemsize
+        for (_, elements, itemsize), count in counts.items()
+    )
 
 
 def lower(problem: Problem, nest: LoopNest) -> Code:

@@ -1,6 +1,7 @@
 """`RowKernel`: the source of a `RowProgram`, on whatever loop domain it was given."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from fuser_dist.codegen.launch import Launch, Workers
 from fuser_dist.codegen.loop_nest import BLOCKS, THREADS, Hold, Limit, LoopNest
@@ -8,9 +9,10 @@ from fuser_dist.codegen.loops import text
 from fuser_dist.codegen.patterns import Pattern, size_of
 from fuser_dist.codegen.printer import Printer
 from fuser_dist.codegen.problem import Problem
-from fuser_dist.codegen.schedulers.row_program import MOVING, RowProgram
-from fuser_dist.codegen.schedulers.totals import Combiner
+from fuser_dist.codegen.schedulers.row_program import RowProgram
+from fuser_dist.codegen.schedulers.totals import Combiner, Total
 from fuser_dist.codegen.sweep import (
+    Statement,
     Work,
     do_lanes,
     load_ahead,
@@ -19,8 +21,11 @@ from fuser_dist.codegen.sweep import (
     vector_loads,
 )
 from fuser_dist.codegen.values import LANE, Packed, Value
+from fuser_dist.ir.dtypes import FLOAT32
 from fuser_dist.ir.nodes import Node
 from fuser_dist.mesh.parallel_type import ParallelType as P
+
+_MOST_FLOAT_TERMS = 512  # that one thread adds up in float32
 
 
 class RowKernel:
@@ -133,25 +138,49 @@ class RowKernel:
             out.line("if (!has_met) meet_cluster();", "has_met = true;")
         if fetched:
             out.line(f"wait_for_copies<{nest.stages - 1}>();")
-        for load, slot in fetched.items():
-            form = slot.format("turn" if nest.stages > 1 else "0")
-            out.stand_ins[load] = indexer.make(form, load.ctype, loops=MOVING)
+        current = {
+            v: slot.format("turn" if nest.stages > 1 else "0") for v, slot in fetched.items()
+        }
+        for load, slot in current.items():
+            out.stand_ins[load] = indexer.make(slot, load.ctype, loops=program.moving)
+        taken = {v: current[load] for v, load in program.successors.items() if load in current}
         for stage, work in enumerate(program.sweeps):
             for total in program.totals_of(stage):
                 out.line(*total.start(*[nest.width] * program.outer))
-            self._sweep(work, program.kept[stage] if self.holds_row else {})
+            kept = program.kept[stage] if self.holds_row else {}
+            slots = [(v, p, taken.get(v) or self._slots(p).format(0)) for v, p in kept.items()]
+            with self._in_two_levels(program.totals_of(stage)) as folds:
+                self._sweep(Work(work.stores, [*folds, *work.statements]), slots)
             self._combine(program.totals_of(stage), "column", "" if program.outer else None)
         self._write_row()
 
-    def _sweep(self, work: Work, kept: Mapping[Value, Packed]) -> None:
-        """One pass over the row. What is `kept` of it serves the later ones."""
+    @contextmanager
+    def _in_two_levels(self, totals: Sequence[Total]) -> Iterator[list[Statement]]:
+        """A float32 sum of many terms drifts. So at each step of a long sweep, a thread moves what
+        it has into a float64 sum. This gives the statements that do so."""
+        out, nest, outer = self.out, self.nest, self.program.outer
+        terms = nest.extent(P.Serial, P.Group, P.Vectorize, role="column")
+        drifting = [t for t in totals if (t.operator, t.dtype) == ("Sum", FLOAT32)]
+        drifting *= terms > _MOST_FLOAT_TERMS
+        lanes, at = (nest.width, f"[{LANE}]") if outer else (1, "")
+        starts, folds = f"{self.program.item} == 0" + f" && {LANE} == 0" * (not outer), []
+        for name, _, operand in drifting:
+            out.line(f"double wide_{name}{f'[{lanes}]' * outer} = {{}};")
+            form = f"if ({starts}) wide_{name}{at} += {name}{at}, {name}{at} = 0;"
+            folds.append(Statement(form, operand))
+        yield folds
+        for name, *_ in drifting:
+            with out.unrolled(LANE, lanes):
+                out.line(f"{name}{at} = wide_{name}{at} + {name}{at};")
+
+    def _sweep(self, work: Work, slots: Sequence[tuple[Value, Packed, str]]) -> None:
+        """One pass over the row. What it keeps in `slots` serves the later ones."""
         out, indexer = self.out, self.indexer
-        slots = [(value, packed, self._slots(packed).format(0)) for value, packed in kept.items()]
-        loads = [] if self.holds_row else vector_loads(work.values, MOVING)
+        loads = [] if self.holds_row else vector_loads(work.values, self.program.moving)
         with sweep(out, self.loops, loads, "column", only=self._only):
             self._do_vector(work, slots)
         for value, packed, slot in slots:
-            held = indexer.make(slot, str(packed), loops=MOVING)
+            held = indexer.make(slot, str(packed), loops=self.program.moving)
             out.stand_ins[value] = indexer.unpack(held, packed)
 
     def _do_vector(self, work: Work, slots: Sequence[tuple[Value, Packed, str]]) -> None:

@@ -13,12 +13,13 @@ from fuser_dist.codegen.segment import Level
 from fuser_dist.codegen.sweep import Work, is_early_load, runs_across_rows, widest
 from fuser_dist.codegen.values import LANE, Packed, Value, reachable
 from fuser_dist.ir.domains import Domains, IterDomain
-from fuser_dist.ir.dtypes import DType, compute_dtype
+from fuser_dist.ir.dtypes import FLOAT32, FLOAT64, DType, compute_dtype
 from fuser_dist.ir.index import Index, unflatten
 from fuser_dist.ir.nodes import Kind, Node
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
-MOVING = {"row", "column"}
+_WORTH_KEEPING = 20  # instructions: a later sweep does not compute a dearer value again
+_KEPT_TYPES = {"float": FLOAT32, "double": FLOAT64}
 _NARROWEST_ACCESS = 4  # bytes
 _SHORTEST_SKEWED = 2048
 
@@ -48,6 +49,8 @@ class RowProgram:
         self.outer = bool(nest.leaves(P.Vectorize, role="row"))  # whether the lanes are rows
         rows, columns = size_of(space), size_of(space, False)
         row, column = self.loops.flat_index("row"), self.loops.flat_index("column")
+        # The loops that the elements of a full tensor change with.
+        self.moving = {"row", "column"} if rows > 1 else {"column"}
         self.inside: Value | None = None
         if math.prod(axis.extent for axis in nest.axes) > rows * columns:
             column = self._skewed(row, column, columns)
@@ -88,7 +91,9 @@ class RowProgram:
         # A later sweep may read again what a store overwrites.
         self._first_store = max(stages) if problem.in_place else 0
         self.sweeps = [self._work(stage) for stage in range(max(stages) + 1)]
+        self._choose_elements()
         self._find_held()
+        self._find_successors()
 
     def _skewed(self, row: Index, place: Index, length: int) -> Index:
         """The column, in rows that are no whole vectors. A row's first vector starts `skew`
@@ -127,17 +132,49 @@ class RowProgram:
         """Which of its vectors of the row a thread is at."""
         return text(self.loops.number(self.nest.leaves(P.Group, role="column")))
 
+    def _choose_elements(self) -> None:
+        """Which values a later sweep takes from an earlier one. In `softmax(tanh(x))` the tanh is
+        worth keeping, and the exponential is not, as it follows cheaply from the tanh."""
+        values = list(reachable([v for work in self.sweeps for v in work.values], lambda _: False))
+        bases = {own: None for v in values for own in v.operands if own.stage < v.stage}
+        for base in sorted(bases, key=lambda value: value.stage):
+            dtype = self._elements.pop(base, None)
+            steps = [
+                v for v in reachable([base], self._elements.__contains__) if "column" in v.loops
+            ]
+            is_dear = sum(v.cost for v in steps if v not in self._elements) >= _WORTH_KEEPING
+            if dtype is None and is_dear:
+                dtype = _KEPT_TYPES.get(base.ctype) if base.exact_in is None else base.exact_in
+            needs_more = any(
+                v.packed or (v in self._elements and v.stage == base.stage) for v in steps
+            )
+            if dtype is not None and (is_dear or needs_more):
+                self._elements[base] = dtype
+
+    def _find_successors(self) -> None:
+        """A kept value takes the place of a load of its type that no later sweep reads."""
+        self.successors: dict[Value, Value] = {}  # each with that load
+        for stage, kept in enumerate(self.kept):
+            held = {value for own in self.kept[: stage + 1] for value in own}
+            later = [value for work in self.sweeps[stage + 1 :] for value in work.values]
+            busy = {*reachable(later, held.__contains__), *self.successors.values()}
+            for value, packed in kept.items():
+                free = [load for load in self.loads if load.packed == packed and load not in busy]
+                if free:
+                    self.successors[value] = free[0]
+                    busy.add(free[0])
+
     def _find_held(self) -> None:
         """`loads` and `kept`, by the sweep that makes each, are what an on-chip row consists of."""
         made: dict[Value, int] = {}
         self.loads: list[Value] = []
         self.kept: list[dict[Value, Packed]] = [{} for _ in self.sweeps]
         self.of_the_row: list[Value] = []  # loads that can start as soon as the row is known
-        varies = MOVING | ({LANE} if self.indexer.width > 1 else set())
+        varies = self.moving | ({LANE} if self.indexer.width > 1 else set())
 
         for stage, work in enumerate(self.sweeps):
             earlier = set(made)
-            stops = lambda v, earlier=earlier: v in earlier or is_early_load(v, MOVING)  # noqa: E731
+            stops = lambda v, earlier=earlier: v in earlier or is_early_load(v, self.moving)  # noqa: E731
             fresh = [v for v in self._elements if v.unrounded in work.values]
             for value in reachable(fresh + work.values, stops):
                 if value in earlier:
@@ -146,7 +183,7 @@ class RowProgram:
                     )
                 elif value in self._elements and varies <= value.loops:
                     made[value] = stage
-                elif is_early_load(value, MOVING) and value not in self.loads:
+                elif is_early_load(value, self.moving) and value not in self.loads:
                     self.loads.append(value)
                 elif is_early_load(value, {"row"}) and "column" not in value.loops:
                     self.of_the_row.append(value)

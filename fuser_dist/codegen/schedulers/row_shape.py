@@ -13,6 +13,7 @@ HELD_ELEMENTS = 32  # of one thread, if the row is in registers
 HELD_REGISTERS = 36
 SPARE_REGISTERS = 28  # that a thread needs beside what it holds
 SHARED_ITEMS = 16  # of one thread, if the row is in shared memory
+MOST_ITEMS = 64  # they are unrolled
 SUMS_PER_THREAD = 80
 
 
@@ -28,6 +29,7 @@ class Rows(NamedTuple):
     held: int  # and with the results that later sweeps use
     held_registers: int
     sums: int  # over the rows, beside the reductions of each
+    keeps: bool  # whether later sweeps use any such results
     may_split: bool
     only_reads: bool
 
@@ -46,7 +48,7 @@ class RowShape(NamedTuple):
 
 def choose_shape(rows: Rows, target: Target) -> RowShape:
     if rows.outer:
-        return _outer(rows, target)
+        return (_outer_held(rows, target) if rows.sweeps > 1 else None) or _outer(rows, target)
     if rows.sums:
         return _with_sums(rows, target)
     held = _in_registers(rows, target) or _in_shared(rows, target) if rows.sweeps > 1 else None
@@ -84,7 +86,7 @@ def _resident(threads: int, held_registers: int) -> int:
 def _in_registers(rows: Rows, target: Target) -> RowShape | None:
     most = max(1, min(HELD_REGISTERS // max(rows.held_registers, 1), HELD_ELEMENTS // rows.width))
     # Large blocks wait long at their barriers, which only much arithmetic or few rows make up for.
-    busy = rows.held > rows.loaded or rows.rows < 4 * target.multiprocessors or rows.loaded < 16
+    busy = rows.keeps or rows.rows < 4 * target.multiprocessors or rows.loaded < 16
     need = ceil_div(rows.columns, MOST_THREADS if busy else MOST_THREADS // 2)
     if need > most:
         return None
@@ -172,6 +174,33 @@ def _streaming(rows: Rows, target: Target) -> RowShape:
     return RowShape(most, 1, items, None, parts, streams=True)
 
 
+def _outer_held(rows: Rows, target: Target) -> RowShape | None:
+    """A block, or a cluster, keeps some neighbouring rows in shared memory. They should fill a
+    128-byte line, and at least two blocks should share a multiprocessor."""
+    if not rows.held:
+        return None
+    line = min(max(8, 64 // rows.width), 32, power_of_two(rows.rows))
+    for narrower, sharing in ((1, 3), (1, 2), (2, 3), (2, 2), (4, 2), (2, 1), (4, 1)):
+        least = ceil_div(line, narrower)
+        for parts in _clusters(target):
+            columns = ceil_div(rows.columns, parts)
+            wanted = min(SHARED_ITEMS * 16 // max(rows.held, 8), 2 * _filling(rows, target))
+            along = min(power_of_two(ceil_div(columns, max(wanted, 1))), MOST_THREADS // least)
+            across = max(least, min(256 // along, power_of_two(rows.rows)), 32 // along)
+            items = ceil_div(columns, along)
+            totals = 2 * 4 * rows.width * across * (along * across // max(across, 32) + parts)
+            fitting = target.shared_bytes // (along * across * items * rows.held + totals + 1024)
+            blocks = ceil_div(rows.rows, across) * parts
+            is_lonely = blocks < target.multiprocessors and items > 4
+            if is_lonely and parts < target.largest_cluster and along >= 2 * target.largest_cluster:
+                continue
+            if fitting >= sharing and items <= MOST_ITEMS and along >= parts:
+                resident = min(fitting, 1024 // (along * across))
+                shape = RowShape(along, across, items, Hold.SHARED, parts, parts > 1)
+                return shape._replace(resident=resident)
+    return None
+
+
 def _outer(rows: Rows, target: Target) -> RowShape:
     items = min(max(_items_in_flight(rows), 4), rows.columns)
     if rows.columns <= 4 * items or rows.rows >= 1024 * target.multiprocessors:
@@ -185,6 +214,8 @@ def _outer(rows: Rows, target: Target) -> RowShape:
     ):
         return RowShape(64, 8, items, None, streams=True)
     across = min(32 if rows.may_split else 8, power_of_two(rows.rows))
-    along = max(32 // across, min(256 // across, power_of_two(rows.columns // items)))
+    is_lonely = not rows.may_split and rows.rows < 2 * across * target.multiprocessors
+    threads = MOST_THREADS if is_lonely and rows.sweeps > 1 else 256
+    along = max(32 // across, min(threads // across, power_of_two(rows.columns // items)))
     parts = _parts(rows, ceil_div(rows.rows, across), along * items, target)
     return RowShape(along, across, items, None, parts, streams=True)

@@ -7,7 +7,7 @@ them. So every sum has a fixed order.
 from collections.abc import Mapping
 
 from fuser_dist.codegen.launch import Code, Launch
-from fuser_dist.codegen.loop_nest import LoopNest
+from fuser_dist.codegen.loop_nest import Hold, LoopNest
 from fuser_dist.codegen.patterns import Pattern
 from fuser_dist.codegen.problem import Problem
 from fuser_dist.codegen.schedulers.row_kernel import RowKernel
@@ -17,7 +17,7 @@ from fuser_dist.codegen.sweep import ceil_div
 from fuser_dist.ir.nodes import Node
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
-_MOST_SQUEEZED = 64  # nodes: a longer program gets all the registers it wants
+_MOST_SQUEEZED = 64  # nodes: a longer program gets all the registers it wants, and less unrolling
 
 
 def schedule(problem: Problem) -> LoopNest:
@@ -56,17 +56,22 @@ def _schedule(
     nest, target = program.nest, problem.target
     rows, columns = nest.leaves(P.Serial)
     loaded = [load.packed.nbytes for load in program.loads if load.packed]
-    held = loaded + [packed.nbytes for kept in program.kept for packed in kept.values()]
+    kept = {value: packed.nbytes for own in program.kept for value, packed in own.items()}
+    held = loaded + [nbytes for value, nbytes in kept.items() if value not in program.successors]
+    registers = sum(ceil_div(nbytes, 4) for nbytes in (*loaded, *kept.values()))
     measures = Rows(
         *(rows.extent, columns.extent, nest.width, program.outer, len(program.sweeps)),
-        *(sum(loaded), sum(held), sum(ceil_div(n, 4) for n in held), len(program.sums)),
+        *(sum(loaded), sum(held), registers, len(program.sums)),
+        keeps=bool(kept),
         may_split=len(program.sweeps) == 1 and not partials,
         only_reads=not any(work.stores for work in program.sweeps),
     )
     shape = choose_shape(measures, target)
     across, along = (P.TIDx, P.TIDy) if program.outer else (P.TIDy, P.TIDx)
     nest.cluster, nest.persistent = shape.parts if shape.clustered else 1, bool(program.sums)
-    nest.resident = shape.resident * (len(problem.segment.nodes) <= _MOST_SQUEEZED)
+    is_short = len(problem.segment.nodes) <= _MOST_SQUEEZED
+    nest.resident = shape.resident * is_short
+    nest.unrolls = is_short or shape.hold is not Hold.SHARED or bool(program.sums)
 
     nest.open |= {rows, columns} if shape.streams else {rows}
     groups = nest.peel(rows, shape.across, across)

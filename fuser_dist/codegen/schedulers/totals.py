@@ -87,8 +87,9 @@ class Combiner:
         members = nest.leaves(*THREADS, role=over)
         x, y, count = nest.extent(P.TIDx), nest.extent(P.TIDy), nest.extent(*THREADS, role=over)
         in_warps = x * y % 32 == 0 and (x % 32 == 0 or 32 % x == 0)
+        blocks = nest.leaves(*BLOCKS, role=over) if nest.cluster > 1 and over == "column" else []
+        part = text(loops.number(blocks))
         if in_warps and subscript is None and members == nest.leaves(P.TIDx):
-            part = text(loops.number(nest.leaves(*BLOCKS, role=over))) if nest.cluster > 1 else "0"
             out.line(*combine_along_x(out, totals, x, y, nest.cluster, part))
             return
         width = 1 if subscript is None else nest.width
@@ -97,6 +98,10 @@ class Combiner:
             if in_warps and members == nest.leaves(P.TIDy):
                 slots = self._slots(total, y * x // max(x, 32) * x * width)
                 out.line(f"over_y<{total.operator}, {x}, {y}, {width}>({values}, {slots});")
+                if blocks:
+                    slots = out.shared(total.ctype, nest.cluster * x * width * total.dtype.itemsize)
+                    options = f"{total.operator}, {x}, {nest.cluster}, {width}"
+                    out.line(f"over_cluster<{options}>({values}, {slots}, {part});")
                 continue
             team = loops.number([axis for axis in nest.leaves(*THREADS) if axis not in members])
             slots = f"{self._slots(total, x * y * width)} + {text(team * (count * width))}"
