@@ -22,7 +22,7 @@ from random_cases import FIXED, Program, draw
 import fuser_dist as fuser
 
 REPORT_VERSION = 1
-SLOW_MS = 2  # what takes longer is timed only twice
+SLOW_MS = 2  # what takes longer is timed only once
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "int64": 0}
 
 
@@ -54,31 +54,27 @@ def fill_caches(options: argparse.Namespace, number: int) -> None:
     torch.cuda.empty_cache()
 
 
-def check(
-    program: Program, inputs: list[torch.Tensor], runs: dict[str, Callable[[], Any]]
-) -> float:
+def check(program: Program, inputs: list[torch.Tensor], ours: Callable[[], Any]) -> dict[str, Any]:
     """Our error against float64. It may pass the tolerance only where eager PyTorch's does too."""
-    wanted = program.function("theirs")(
-        *[x.double() if x.is_floating_point() else x for x in inputs]
-    )
+    theirs = program.function("theirs")
+    wanted = theirs(*[x.double() if x.is_floating_point() else x for x in inputs]).double()
 
     def error_of(got: torch.Tensor) -> float:
-        return float((got.double() - wanted).norm() / wanted.double().norm())
+        return float((got.double() - wanted).norm() / wanted.norm().clamp(min=1e-300))
 
-    error, tolerance = error_of(as_torch(runs["ours"]())), TOLERANCE[program.dtype]
-    if not (error <= tolerance or error <= 2 * error_of(program.function("theirs")(*inputs))):
-        raise SystemExit(f"{program}: wrong by {error:.1e}")
-    return error
+    error = error_of(as_torch(ours()))
+    is_right = error <= TOLERANCE[program.dtype] or error <= 2 * error_of(theirs(*inputs))
+    return {"error": error, "wrong": not is_right}
 
 
 def measure(program: Program, options: argparse.Namespace) -> dict[str, Any]:
     inputs = program.inputs()
     runs = runs_of(program, inputs, options.peers)
-    row: dict[str, Any] = {"program": str(program), "ms": {}}
+    row: dict[str, Any] = {"program": str(program), "bytes": inputs[0].nbytes, "ms": {}}
     if not options.no_check:
-        row["error"] = check(program, inputs, runs)
+        row |= check(program, inputs, runs["ours"])
     for name, run in runs.items():
-        first = fuser.benchmark(run, 2, 1).max_of_min_ms
+        first = fuser.benchmark(run, 1, 1).max_of_min_ms
         row["ms"][name] = first if first > SLOW_MS else least_ms(run, options.runs)
     return row
 
@@ -129,18 +125,24 @@ def main() -> None:
             pool.map(partial(fill_caches, options), chosen, chunksize=1)
     if options.compile_only:
         return
-    print(f"{torch.cuda.get_device_name()}\n{'':68} ms: ours, peers; the better peer's over ours")
+    print(
+        f"{torch.cuda.get_device_name()}\n{'':70}MB, ms of ours, peers; the better peer's over ours"
+    )
     for number in chosen:
         row = measure(program_of(options, number), options)
         rows[f"{'fixed' if options.fixed else options.seed}/{number}"] = row
         times = " ".join(f"{ms:8.4f}" for ms in row["ms"].values())
         ratio = f"{own:6.2f}" if (own := speedup(row)) else ""
-        print(f"{number:3} {row['program']:64} {times} {ratio}", flush=True)
+        wrong = f" WRONG by {row['error']:.1e}" if row.get("wrong") else ""
+        size = row["bytes"] / 1e6
+        print(f"{number:3} {row['program']:62} {size:5.0f} {times} {ratio}{wrong}", flush=True)
         if options.json:
             options.json.write_text(json.dumps({"version": REPORT_VERSION, "rows": rows}, indent=1))
     if ratios := list(filter(None, map(speedup, rows.values()))):
         mean = statistics.geometric_mean(ratios)
         print(f"{len(ratios)} programs: geometric mean {mean:.3f}, least {min(ratios):.3f}")
+    if any(row.get("wrong") for row in rows.values()):
+        raise SystemExit("some results are wrong")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fuser_dist.codegen.values import Value
 
-# Operations of at least this cost stay inline while the kernel has at most that many copies of them.
+# Operations of at least this cost stay inline while a kernel has at most that many copies of them.
 _MOST_COPIES = {20: 96, 8: 1024}
 LEAST_COST = min(_MOST_COPIES)
 
