@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from fuser_dist import ArraySpec, ParallelType, jit, ops
+from fuser_dist.ir.target import Target
 from tests.codegen.kernel_checks import check, normal, planned, schedulers, softmax
-from tests.support import BF16, mesh_of
+from tests.emulation import emulate
+from tests.support import BACKEND, BF16, mesh_of
 
 
 @pytest.mark.parametrize("length", [2, 33, 256, 257, 5000])
@@ -23,6 +25,26 @@ def test_top_k(length, k):
         return np.take_along_axis(x, order, 1), order
 
     assert len(check(lambda x: ops.topk(x, k), oracle, normal(6, length, dtype=BF16))) == 1
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1001, 5), 1), ((20, 999), 0), ((333, 64), 1)])
+def test_many_short_rows_share_a_warp(shape, axis, monkeypatch):
+    def f(xp):
+        def ranked(x):
+            sums = xp.cumulative_sum(
+                xp.sort(x, axis=axis) - xp.max(x, axis, keepdims=True), axis=axis
+            )
+            return sums, xp.argsort(x, axis=axis, stable=True)
+
+        return ranked
+
+    small = Target("cuda", multiprocessors=1)
+    monkeypatch.setattr("fuser_dist.frontend.jit.planned_for", lambda rank, _: (0, small))
+    if BACKEND == "cpu":
+        emulate(monkeypatch, small)
+    else:
+        shape = tuple(n if i == axis else n * 133 for i, n in enumerate(shape))
+    assert check(f(ops), f(np), np.round(normal(*shape) * 3))[0].launch.block[0] <= 8
 
 
 def test_a_router_is_one_kernel():

@@ -1,9 +1,9 @@
 // Reductions across threads. Each combines in a fixed order, and gives all its threads one result.
 constexpr uint32 WARP = 0xffffffffu;
 
-// A team is one warp, or all X threads of a block.
+// A team of X threads lies within one warp, or is a whole block.
 template <int X> DEVICE void sync_team() {
-  if (X == 32) __syncwarp();
+  if (X <= 32) __syncwarp();
   else __syncthreads();
 }
 

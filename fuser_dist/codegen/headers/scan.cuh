@@ -75,7 +75,7 @@ DEVICE void scan_tile(Item (&items)[LINES][ITEMS], Carry (&carry)[LINES], Item i
   }
 }
 
-// Scans N values in memory with one warp, or with all X threads of a block. `slots` holds 64 values.
+// Scans N values in memory with a team of X threads. `slots` holds 64 values if X is over 32.
 // It starts and ends with a barrier.
 template <int X, int N, typename Op, bool REVERSE, typename T> DEVICE void scan_row(T* values, T identity, T* slots) {
   typedef Stretch<Op, T> Item;

@@ -1,5 +1,5 @@
-// Stable sorts and top-k by a team: one warp, or all X threads of a block. They look at one byte of
-// the keys at a time. Atomics only count here, so their order changes nothing.
+// Stable sorts and top-k by a team of X threads. All but the shortest look at one byte of the keys at
+// a time. Atomics only count here, so their order changes nothing.
 constexpr int DIGITS = 256;
 
 // Gives each value an unsigned key, so that the wanted order is that of the keys. NaN is largest,
@@ -92,27 +92,31 @@ template <int X, int ITEMS> DEVICE void rank_by_digit(int (&items)[ITEMS], int* 
   for (int i = 0; i < ITEMS; ++i) items[i] = of_warp[items[i] & (DIGITS - 1)] + (items[i] >> 8);
 }
 
-// Sorts a few values with one warp: a value's place is the number of those that precede it.
-template <typename Order, int N, typename T> DEVICE void sort_few(T* values, int* indices) {
-  constexpr int ITEMS = (N + 31) / 32;
+// Sorts a few values with X threads of a warp: a value's place is the number of those that precede it.
+template <typename Order, int X, int N, typename T> DEVICE void sort_few(T* values, int* indices) {
+  constexpr int ITEMS = (N + X - 1) / X;
+  const int first_lane = threadIdx.y * blockDim.x % 32;
   T own[ITEMS];
   typename Order::Key keys[ITEMS];
   int from[ITEMS], places[ITEMS] = {};
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
-    const int at = Min::of(place_of<ITEMS>(i), N - 1);
+    const int at = Min::of<int>(i * X + threadIdx.x, N - 1);
     own[i] = values[at], from[i] = indices[at], keys[i] = Order::key(own[i]);
   }
 #pragma unroll
   for (int at = 0; at < N; ++at) {
-    const auto other = __shfl_sync(WARP, keys[at / 32], at % 32);
+    const auto other = X > 1 ? __shfl_sync(WARP, keys[at / X], first_lane + at % X) : keys[at / X];
 #pragma unroll
-    for (int i = 0; i < ITEMS; ++i) places[i] += at < place_of<ITEMS>(i) ? other <= keys[i] : other < keys[i];
+    for (int i = 0; i < ITEMS; ++i) {
+      const bool is_earlier = at / X == i ? at % X < threadIdx.x : at / X < i;
+      places[i] += is_earlier ? other <= keys[i] : other < keys[i];
+    }
   }
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i)
-    if (place_of<ITEMS>(i) < N) values[places[i]] = own[i], indices[places[i]] = from[i];
+    if (i * X + threadIdx.x < N) values[places[i]] = own[i], indices[places[i]] = from[i];
 }
 
 // Sorts by each byte in turn, from the lowest. Items past the end take the last digit, and stay last.
@@ -182,7 +186,8 @@ DEVICE void select_first(T* values, int* indices, int* counts) {
 }
 
 // Puts the first COUNT of N values in order, and gives their indices. `counts` is as for
-// `rank_by_digit`. It starts and ends with a barrier.
+// `rank_by_digit`, and only more than FEW values need it, or a whole warp. It starts and ends with a
+// barrier.
 template <typename Order, int X, int N, int COUNT, typename T>
 DEVICE void sort_row(T* values, int* indices, int* counts) {
   constexpr int FEW = 64, KEPT = N > FEW && 2 * COUNT <= N ? COUNT : N;
@@ -196,7 +201,7 @@ DEVICE void sort_row(T* values, int* indices, int* counts) {
   if constexpr (KEPT > FEW) {
     sort_many<Order, X, KEPT>(values, indices, counts);
   } else {
-    if (threadIdx.x < 32) sort_few<Order, KEPT>(values, indices);
+    if (threadIdx.x < 32) sort_few<Order, (X < 32 ? X : 32), KEPT>(values, indices);
     sync_team<X>();
   }
 }

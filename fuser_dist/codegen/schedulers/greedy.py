@@ -1,4 +1,4 @@
-"""Greedy: sorts and scans of short rows, fused with their neighbours. A warp or a block owns a row.
+"""Greedy: sorts and scans of short rows, fused with their neighbours. A team has each row.
 
 Such an op needs its whole axis, so that axis is uninlinable. Its operand is computed left of it,
 into an array over all that is right of there: in shared memory, or in scratch once that is full.
@@ -27,7 +27,9 @@ from fuser_dist.mesh.parallel_type import ParallelType as P
 from fuser_dist.ops.sorting import Scan
 
 ITEMS = 8  # of one thread, until a block is full
+BLOCK = 128  # threads, where several rows share a block
 MOST_THREADS = 1024
+FEW = 64  # values that are sorted by counting, as in sort.cuh
 
 
 def schedule(problem: Problem) -> LoopNest:
@@ -37,11 +39,14 @@ def schedule(problem: Problem) -> LoopNest:
     tensors = swept + [t for node in segment.roots for t in node.outputs]
     longest = max(tensor.size for tensor in tensors) // segment.frame.rows
     threads = min(max(power_of_two(ceil_div(longest, ITEMS)), 32), MOST_THREADS)
+    if longest <= FEW:  # rows share a warp, as far as they are enough to fill the device
+        filling = 512 * problem.target.multiprocessors // segment.frame.rows
+        threads = min(power_of_two(max(ceil_div(longest, ITEMS), min(filling, longest))), 32)
     nest = LoopNest.over(segment, row=segment.frame.rows, column=longest)
     rows, columns = nest.axes
     nest.open.add(rows)
     nest.uninlinable.add(columns)
-    nest.tile(rows, P.BIDx, *[(4, P.TIDy)] * (threads == 32))
+    nest.tile(rows, P.BIDx, *[(BLOCK // threads, P.TIDy)] * (threads <= 32))
     if longest <= ITEMS * threads:
         nest.tile(columns, P.Group, (threads, P.TIDx))
     else:
@@ -98,6 +103,8 @@ class _Kernel:
         """A pointer to `length` values of the current row's own."""
         out, nest, teams = self.out, self.nest, self.nest.leaves(*THREADS, role="row")
         ctype, items = value_type(dtype), math.prod(axis.extent for axis in self.held)
+        if self.threads < 32:  # so that the rows of a warp start in different memory banks
+            length = (ceil_div(length, self.threads) | 1) * self.threads
         nbytes = nest.extent(P.TIDy) * items * length * dtype.itemsize
         if out.shared_bytes + nbytes + 8192 <= self.problem.target.shared_bytes:
             start = (
@@ -131,10 +138,12 @@ class _Kernel:
         )
         if isinstance(op, Scan):
             options = f"{x}, {length}, {op.combine.capitalize()}, {str(op.reverse).lower()}"
-            identity, slots = identity_literal(op.combine, dtype), self._array(dtype, 64)
+            identity = identity_literal(op.combine, dtype)
+            slots = self._array(dtype, 64) if x > 32 else values
             routines.append(f"scan_row<{options}>({values}, {identity}, {slots});")
         else:
-            indices, counts = self._array(INT32, length), self._array(INT32, counters(x))
+            indices = self._array(INT32, length)
+            counts = self._array(INT32, counters(x)) if length > FEW else "nullptr"
             options = (
                 f"{order_type(node)}, {x}, {length}, {node.outputs[0].size // self.frame.rows}"
             )
@@ -164,7 +173,10 @@ class _Kernel:
         out.line("const int turn = 0;")
         with ExitStack() as scopes:
             scopes.enter_context(loops.repeat(out, steps))
-            scopes.enter_context(nullcontext() if self.held else loops.within(out, "row"))
+            if not self.held:
+                # A warp's threads must stay together, so those past the end do the first row again.
+                row = loops.within(out, "row") if self.threads >= 32 else loops.clamped(out, "row")
+                scopes.enter_context(row)
             for stage in sorted(self.sweeps):
                 self._stage(stage, is_repeated=bool(steps or self.held))
         return Code((out.launch("greedy", nest),), tuple(self.scratch))
@@ -172,7 +184,7 @@ class _Kernel:
     def _stage(self, stage: int, is_repeated: bool) -> None:
         """Rows that follow each other use the same shared memory, so a barrier parts them."""
         out, totals = self.out, self.totals[stage]
-        barrier = ["__syncwarp();" if self.threads == 32 else "__syncthreads();"] * is_repeated
+        barrier = ["__syncwarp();" if self.threads <= 32 else "__syncthreads();"] * is_repeated
         for total in totals:
             out.line(*total.start(math.prod(axis.extent for axis in self.held)))
         for length, (stores, statements) in self.sweeps[stage].items():
