@@ -27,6 +27,7 @@ class Kernel:
     launch: Launch | None = None
     scratch: tuple[Place, ...] = ()
     spare_multiprocessors: int = 0  # that it should leave to a transfer which runs beside it
+    reasons: tuple[str, ...] = ()  # why a product is generated, or why not
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -50,9 +51,8 @@ class Kernel:
     @property
     def notes(self) -> tuple[str, ...]:
         """Why it took in no more of its neighbours, or why this call was chosen."""
-        if isinstance(self.work, Segment):
-            return self.work.refusals
-        return self.call.notes if self.call else ()
+        refusals = self.work.refusals if isinstance(self.work, Segment) else ()
+        return (self.call.notes if self.call else ()) + self.reasons + refusals
 
     @cached_property
     def label(self) -> str:
@@ -60,7 +60,9 @@ class Kernel:
         if isinstance(self.work, Node):
             return str(self.work.op).partition("<")[0]
         names = [
-            node.op.name for node in self.nodes if node.inputs and node.op.kind is not Kind.VIEW
+            str(node.op) if node.op is self.call else node.op.name
+            for node in self.nodes
+            if node.inputs and node.op.kind is not Kind.VIEW
         ]
         return " ".join(dict.fromkeys(names or [self.nodes[-1].op.name]))
 

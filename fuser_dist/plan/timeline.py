@@ -38,7 +38,7 @@ def transfer_seconds(transfer: Transfer, nbytes: int, rates: Rates) -> float:
     return link_seconds(transfer.routine, ranks, nbytes, rates)
 
 
-def _seconds(kernel: Kernel, previous: Step | None, rates: Rates) -> float:
+def step_seconds(kernel: Kernel, rates: Rates, previous: Step | None = None) -> float:
     if isinstance(previous, Kernel) and previous.work is kernel.work:
         return kernel_seconds(moved_bytes(kernel.scratch), rates)  # it finishes a reduction
     shapes = [place.layout.shape for place in kernel.reads]
@@ -67,7 +67,7 @@ def timeline(steps: Sequence[Step], rates: Rates, links: bool = True) -> list[Sp
             start, end = clock.transfer(seconds * links)
             ends[step] = end
         elif isinstance(step, Kernel):
-            end = clock.compute(_seconds(step, spans[-1].step if spans else None, rates))
+            end = clock.compute(step_seconds(step, rates, spans[-1].step if spans else None))
         else:
             clock.wait(ends[step.start])
             end = clock.now

@@ -28,24 +28,32 @@ def _shape(rng):
 
 
 class Program:
+    dtype_choices = DTYPES
+
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
-        self.data, self.dtypes = np.random.default_rng(seed), rng.choice(DTYPES)
+        self.data, self.dtypes = np.random.default_rng(seed), rng.choice(self.dtype_choices)
         self.gradients, self.donates = rng.random() < 0.25, rng.random() < 0.3
         self.arrays, self.leaves, self.steps, self.values, self.names = [], [], [], [], []
-        self.last = self.fresh(_shape(rng))
-        smooth = [self.unary, self.binary, self.binary, self.norm, self.norm, self.reduce]
-        smooth += [self.permute, self.slice, self.concat, self.rotate, self.pad, self.reshape]
-        smooth += [self.take, self.scatter, self.scan, self.cast, self.matmul]
-        moves = smooth if self.gradients else [*smooth, self.sort, self.where, self.update]
+        self.last, moves = self.start(), self.moves()
         for _ in range(rng.randint(2, 4 if self.gradients else 8)):
             at = self.last if rng.random() < 0.7 else rng.choice(self.floats())
-            move = rng.choice(moves if self.values[at].ndim else smooth[:3])
+            move = rng.choice(moves if self.values[at].ndim else moves[:3])
             self.last = move(at, tuple(self.values[at].shape))
             self.names.append(f"{self.last} = {move.__name__}({at})")
         made = [i for i in self.floats() if self.steps[i][0]]
         self.outputs = sorted({self.last, *rng.sample(made, min(len(made), rng.randint(0, 3)))})
         self.weights = [self.fresh(self.values[i].shape) for i in self.outputs * self.gradients]
+
+    def start(self):
+        return self.fresh(_shape(self.rng))
+
+    def moves(self):
+        """The first three must also take scalars."""
+        smooth = [self.unary, self.binary, self.binary, self.norm, self.norm, self.reduce]
+        smooth += [self.permute, self.slice, self.concat, self.rotate, self.pad, self.reshape]
+        smooth += [self.take, self.scatter, self.scan, self.cast, self.matmul]
+        return smooth if self.gradients else [*smooth, self.sort, self.where, self.update]
 
     def __str__(self):
         shapes = {i: tuple(value.shape) for i, value in enumerate(self.values)}

@@ -6,7 +6,13 @@ template <int COUNT, bool GAPS> struct Groups {
   static constexpr int STRETCHES = COUNT * (1 + GAPS) + 1;
   int given[STRETCHES];             // the end of each stretch as the operands have it
   int starts[STRETCHES + 1];        // in order
-  int tiles_before[STRETCHES + 1];  // down the rows
+  union {
+    int tiles_before[STRETCHES + 1];  // for groups of rows: down the rows
+    int by_length[COUNT];             // for groups of terms: their numbers, the longest first
+  };
+
+  METHOD int stretch_of(int group) const { return GAPS ? 2 * group + 1 : group; }
+  METHOD int length_of(int group) const { return starts[stretch_of(group) + 1] - starts[stretch_of(group)]; }
 
   // All threads call it once `given` is filled but for its last entry. An edge that lies before an
   // earlier one makes an empty stretch.
@@ -21,6 +27,18 @@ template <int COUNT, bool GAPS> struct Groups {
         tiles += (end - start + HEIGHT - 1) / HEIGHT, start = end;
       }
       starts[stretch] = start, tiles_before[stretch] = tiles;
+    }
+  }
+
+  // For groups of terms, all threads call this next.
+  METHOD void sort(int thread, int threads) {
+    __syncthreads();
+    for (int group = thread; group < COUNT; group += threads) {
+      const int own = length_of(group);
+      int before = 0;
+#pragma unroll 8
+      for (int other = 0; other < COUNT; ++other) before += length_of(other) > own - (other < group);
+      by_length[before] = group;
     }
   }
 
@@ -42,14 +60,20 @@ template <int COUNT, bool GAPS> struct Groups {
     return tile;
   }
 
-  // Groups of terms. The tensor maps count terms from the row that their third coordinate names. So
-  // steps can end exactly where the group does: the first starts below 0, where the map gives zeros.
-  template <int HEIGHT, int WIDTH> METHOD Tile of_terms(uint32 number, int rows, int columns, int band) const {
+  // Groups of terms. Their tiles differ in length, so they are dealt out from the longest on, and
+  // every other full wave goes to the `workers` in reverse.
+  //
+  // The tensor maps count terms from the row that their third coordinate names. So steps can end
+  // exactly where the group does: the first starts below 0, where the map gives zeros.
+  template <int HEIGHT, int WIDTH>
+  METHOD Tile of_terms(uint32 number, uint32 workers, int rows, int columns, int band) const {
+    const uint32 all = COUNT * ((rows + HEIGHT - 1) / HEIGHT) * ((columns + WIDTH - 1) / WIDTH), wave = number / workers;
+    if (wave % 2 && (wave + 1) * workers <= all) number = (2 * wave + 1) * workers - 1 - number;
     Tile tile = dense_tile<HEIGHT, WIDTH>(number, rows, columns, 0, band);
-    const int stretch = GAPS ? 2 * tile.batch + 1 : tile.batch, terms = starts[stretch + 1] - starts[stretch];
-    tile.a_batch = tile.b_batch = starts[stretch];
-    tile.steps = (terms + STEP_TERMS - 1) / STEP_TERMS;
-    tile.first_term = terms - tile.steps * STEP_TERMS;
+    tile.batch = by_length[tile.batch];
+    tile.a_batch = tile.b_batch = starts[stretch_of(tile.batch)];
+    tile.steps = (length_of(tile.batch) + STEP_TERMS - 1) / STEP_TERMS;
+    tile.first_term = length_of(tile.batch) - tile.steps * STEP_TERMS;
     return tile;
   }
 };

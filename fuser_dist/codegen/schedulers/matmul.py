@@ -34,6 +34,7 @@ from fuser_dist.codegen.tile_instructions import (
     use_tiles,
 )
 from fuser_dist.codegen.values import LANE, Packed, Value, stored_type
+from fuser_dist.ir.domains import IterDomain
 from fuser_dist.ir.index import ZERO, Index, Var
 from fuser_dist.ir.nodes import Kind
 from fuser_dist.mesh.parallel_type import ParallelType as P
@@ -41,6 +42,7 @@ from fuser_dist.mesh.parallel_type import ParallelType as P
 _CHUNK = 64  # the columns that the epilogue's threads cover at once
 _MOST_HELD_BYTES = 192  # that one thread of the epilogue has in flight
 _MOST_ITEMS = 8
+PREFETCH = False
 
 
 class Registers(NamedTuple):
@@ -138,7 +140,7 @@ class MatmulKernel:
         """In the warps 1 to 3 of the first warp group, for the whole kernel."""
 
     def launch(self) -> Launch:
-        out, form, tiling, registers = self.out, self.form, self.tiling, self.registers
+        out, form, tiling = self.out, self.form, self.tiling
         use_tiles(out, self._dtype, tiling.columns // (1 + (tiling.columns > 192)))  # `PIECE`
         out.include(header("product"))
         arrays = [
@@ -157,9 +159,16 @@ class MatmulKernel:
             out.line(*(f"prefetch_map({name});" for name in maps))
         self.order.prepare(out)
         out.line("pipeline.start();")
+        with out.scope():  # values that no loop changes are printed before it, not between branches
+            self._teams([line for own in loads for line in own])
+        out.line("pipeline.finish();")
+        return out.launch("matmul", self.nest)
+
+    def _teams(self, loads: list[str]) -> None:
+        out, form, registers = self.out, self.form, self.registers
         with out.scope("if (team == 0)"):
             out.line(f"lower_registers<{registers.loading}>();")
-            self._load([line for own in loads for line in own])
+            self._load(loads)
         with out.scope("else if (team == 1)"):
             change = "raise" if registers.epilogue > 128 else "lower"
             out.line(f"{change}_registers<{registers.epilogue}>();")
@@ -171,8 +180,6 @@ class MatmulKernel:
             with self._tiles():
                 out.line(f"pipeline.multiply_tile<{flags}>(team - 2, uniform(tile.steps), kept);")
             out.line("if (kept.waits) pipeline.write(team - 2, kept);")
-        out.line("pipeline.finish();")
-        return out.launch("matmul", self.nest)
 
     @contextmanager
     def _tiles(self) -> Iterator[None]:
@@ -262,6 +269,7 @@ class MatmulKernel:
         position = self._position()
         work, self.totals = indexer.evaluate(position, panel)
         loads = vector_loads(work.values, {"row"})
+        far = [load.operands[0] for load in loads if len(load.operands) == 1]
         if not loads:  # nothing slower than the tile itself is waited for
             for load in (loads := staged):
                 load.packed = packed
@@ -271,12 +279,11 @@ class MatmulKernel:
             out.line(f"const int own_columns = Min::of({left}, {self._panel});")
             out.line(*(line for total in self.totals for line in total.start(form.width)))
             with loops.repeat(out, [rounds]):
+                if PREFETCH and far:
+                    with self._sweep(steps), loops.items(out, "row"):
+                        out.line(*[f"prefetch_line({out.name(at)});" for at in far])
                 out.line("pipeline.wait_for_result();")
-                with (
-                    loops.repeat(out, nest.sequential("column")),
-                    loops.within(out, "column"),
-                    loops.repeat(out, steps),
-                ):
+                with self._sweep(steps):
                     if nest.sequential("row", inlined=False):
                         load_ahead(out, loops, loads, "row")
                     with loops.items(out, "row"):
@@ -285,6 +292,17 @@ class MatmulKernel:
             if self.totals:
                 self._store_partials(partials)
             self.after_storing()
+
+    @contextmanager
+    def _sweep(self, steps: list[IterDomain]) -> Iterator[None]:
+        """A round's loops over its columns, and its `steps` over rows."""
+        out, loops = self.out, self.loops
+        with (
+            loops.repeat(out, self.nest.sequential("column")),
+            loops.within(out, "column"),
+            loops.repeat(out, steps),
+        ):
+            yield
 
     @property
     def _summing(self) -> int:

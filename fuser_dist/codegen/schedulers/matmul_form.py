@@ -1,5 +1,6 @@
 """How a product and its epilogue share one space of rows by columns, or why they cannot."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -62,6 +63,7 @@ class Form(NamedTuple):
     width: int = WIDEST  # the lanes of the epilogue's vectors
     loaded_bytes: int = 0  # by the epilogue, for each row and column
     stored_bytes: int = 0
+    instructions: int = 0
 
 
 class EpilogueIndexer(Indexer):
@@ -190,7 +192,10 @@ def _with_epilogue(problem: Problem, form: Form) -> Form:
     if not moves_as_vectors(indexer, size):
         raise Refusal("its tensors are not all contiguous and aligned along the same axis")
     loads = vector_loads(work.values, {"row"})
+    nodes = problem.segment.nodes[1:]
+    costs = (node.op.cost * math.prod(node.op.iteration(node)[0]) for node in nodes)
     return form._replace(
+        instructions=sum(costs) // size,
         loaded_bytes=sum(load.packed.dtype.itemsize for load in loads if load.packed),
         stored_bytes=sum(store.packed.dtype.itemsize for store in work.stores),
     )

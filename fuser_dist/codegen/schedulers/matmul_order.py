@@ -81,8 +81,13 @@ class _GroupsOfTerms(_GroupedOrder):
         (_, terms, own), (_, step, one), offset = operand.stored
         return Layout((terms, terms, own), (step, step, one), offset)
 
+    def prepare(self, out: Printer) -> None:
+        super().prepare(out)
+        out.line(f"groups.sort(thread, {4 * WARP_GROUP});")
+
     def place(self, out: Printer, number: str) -> None:
-        out.line(f"Tile tile = groups.of_terms<{self.extents}>({number}, rows, columns, band);")
+        arguments = f"{number}, gridDim.x / {self.tiling.cluster}, rows, columns, band"
+        out.line(f"Tile tile = groups.of_terms<{self.extents}>({arguments});")
 
 
 def order_of(form: Form, tiling: Tiling, target: Target) -> TileOrder:

@@ -9,12 +9,23 @@ from fuser_dist.codegen.acceptance import Refusal
 from fuser_dist.codegen.schedulers.matmul_form import Form
 from fuser_dist.codegen.sweep import ceil_div
 from fuser_dist.codegen.tile_instructions import SLAB_ROW_BYTES
-from fuser_dist.ir.target import Target
+from fuser_dist.ir.target import Rates, Target
 
 STEP_TERMS = 64
 _MOST_REGISTERS = 160  # of one thread, for its sums and for the round that it keeps
 _FEWEST_STAGES, _MOST_STAGES = 4, 8
 _BARRIER_BYTES = 144
+
+# The model, in cycles of one multiprocessor, as fitted on an H100.
+_FLOPS_PER_CYCLE = 4096
+_PEAK_OVER_RATE = 1.042  # of the tensor cores, over what `Rates` has for a whole product
+_STEP_CYCLES = 25
+_ROW_CYCLES, _SHARED_ROW_CYCLES = 2.47, 2.35  # to load a slab's row, alone and in a cluster
+_HANDOVER_CYCLES = 300
+_CLUSTER_CYCLES = 2500  # to start and to end together
+# For each position of the epilogue, which has only four warps.
+_INSTRUCTION_CYCLES, _LOADED_BYTE_CYCLES, _STORED_BYTE_CYCLES = 0.02, 0.1, 0.03
+_INTERFERENCE = 0.1  # the share of the epilogue's time that it costs the steps beside it
 
 
 class Tiling(NamedTuple):
@@ -81,24 +92,35 @@ def candidates(form: Form, target: Target) -> Iterator[Tiling]:
             yield tiling._replace(stages=stages)
 
 
-def seconds(form: Form, tiling: Tiling, target: Target) -> float:
-    """The time of all waves. It is counted in sums: what the tensor cores do in that time."""
-    rows, columns = tiling.rows, tiling.columns
+def cycles(form: Form, tiling: Tiling, multiprocessors: int) -> float:
+    """Of all waves. A tile's epilogue runs beside the next tile's steps, and the last one alone."""
+    rows, columns, shares = tiling.rows, tiling.columns, tiling.cluster > 1
     down, across = tiling.counts(form)
     steps = float(ceil_div(form.terms, STEP_TERMS))
     if form.grouped_axis == "m":  # each group's last tile is half empty, on average
         down += form.groups // 2
     if form.grouped_axis == "k":
         steps = steps / form.groups + 0.5
-    waves = ceil_div(form.batch * down * across, target.multiprocessors // tiling.cluster)
-    fetched = rows / tiling.across + columns / tiling.down
-    step = max(rows * columns + 12 * (rows + columns) + 8 * fetched, 100 * fetched)
-    sums = waves * (steps * step + 0.8 * rows * columns)
-    return sums * STEP_TERMS * 2 * target.multiprocessors / target.rates.half_flops / 1.16
+    waves = ceil_div(form.batch * down * across, max(multiprocessors // tiling.cluster, 1))
+    arithmetic = rows * columns * STEP_TERMS * 2 / _FLOPS_PER_CYCLE + _STEP_CYCLES
+    loading = (rows + columns) * (_SHARED_ROW_CYCLES if shares else _ROW_CYCLES)
+    multiplying = steps * max(arithmetic, loading) + _HANDOVER_CYCLES
+    each = form.instructions * _INSTRUCTION_CYCLES
+    each += form.loaded_bytes * _LOADED_BYTE_CYCLES + form.stored_bytes * _STORED_BYTE_CYCLES
+    epilogue = min(rows, form.rows) * columns // form.panels * each
+    beside = max(multiplying + _INTERFERENCE * epilogue, epilogue)
+    return shares * _CLUSTER_CYCLES + multiplying + (waves - 1) * beside + epilogue
+
+
+def seconds(form: Form, tiling: Tiling, rates: Rates, multiprocessors: int, share: float) -> float:
+    """On a `share` of the multiprocessors."""
+    clock = _PEAK_OVER_RATE * rates.half_flops / (_FLOPS_PER_CYCLE * multiprocessors)
+    return 2 * rates.kernel_seconds + cycles(form, tiling, round(share * multiprocessors)) / clock
 
 
 def choose_tiling(form: Form, target: Target) -> Tiling:
-    best = min(candidates(form, target), key=lambda own: seconds(form, own, target), default=None)
+    count = target.multiprocessors
+    best = min(candidates(form, target), key=lambda own: cycles(form, own, count), default=None)
     if best is None:
         raise Refusal("no tile fits the shared memory")
     return best

@@ -127,8 +127,8 @@ def _touch(some: Sequence[Place], others: Sequence[Place]) -> bool:
 def leave_room_for_transfers(steps: Sequence[Step], target: Target) -> list[Step]:
     """Tells a GEMM to do without a transfer's multiprocessors, where waiting for them takes longer.
 
-    That may change its rounding, and ranks may judge differently. So a result that several ranks
-    compute is left alone, since they must agree bit for bit.
+    That may change a library's rounding, and ranks may judge differently. So it is left alone
+    where several ranks compute the result, since they must agree bit for bit.
     """
     if not any(isinstance(step, Start) for step in steps):
         return list(steps)
@@ -137,8 +137,9 @@ def leave_room_for_transfers(steps: Sequence[Step], target: Target) -> list[Step
     for step, start, end in timeline(steps, target.rates):
         if isinstance(step, Start):
             link = end
-        elif isinstance(step, Kernel) and (op := step.call) and op.can_spare and not op.replicated:
-            if link - start > (end - start) * share * 1.001:
+        elif isinstance(step, Kernel) and (op := step.call) and op.can_spare:
+            is_safe = step.launch is not None or not op.replicated
+            if is_safe and link - start > (end - start) * share * 1.001:
                 step = replace(step, spare_multiprocessors=round(share * target.multiprocessors))
         result.append(step)
     return result

@@ -45,10 +45,10 @@ class GroupedGemm(ProductOp):
         return product_seconds(math.prod(shapes[0]) * shapes[1][2], dtype, rates)
 
     def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
-        """The grouped axis may start anywhere, so it must not be the contiguous one."""
+        """A group may start anywhere, so the tensors that have no batch must be row-major."""
         if len(layout.shape) == 1:
             return True
-        if self.axis == ("k" if result is None else "m"):
+        if layout.shape[0] == 1:
             return layout.strides[2] == 1 and can_map(layout, dtype)
         return can_map(Operand(0, layout).stored, dtype)
 
@@ -60,7 +60,7 @@ def offer_grouped_gemm(node: Node, around: Surroundings) -> Offer | str | None:
     op = node.op
     if not isinstance(op, GroupedContract) or around.target.backend == "cpu":
         return None
-    if product_setting() != "generated":
+    if product_setting() == "library":
         return "FUSER_DIST_PRODUCTS asks for libraries"
     if refusal := tensor_core_refusal(node, around.target):
         return refusal

@@ -146,7 +146,7 @@ def test_a_provider_generates_a_product_and_explain_says_why(launches, monkeypat
     assert "generated: it is small" in str(fuser.jit(ops.matmul).plan(a, b, backend="cuda"))
 
     (kernel,) = planned(ops.matmul, (64, 8), (8, 64))
-    assert kernel.source is None and kernel.notes == ("not generated: it is large",)
+    assert kernel.source is None and kernel.notes[0] == "not generated: it is large"
 
 
 def test_calling_gemms_through_one_helper_changes_no_plan():
