@@ -42,6 +42,8 @@ def draw_schedule(y, rng, vectorized):
         if axis.parallel_type is P.Serial and kinds and rng.random() < 0.85:
             axis.parallelize(kind := rng.choice(kinds))
             used[kind] *= axis.extent
+    if all(axis.parallel_type is P.Serial for axis in y.loop_domain):
+        y.split(0, 2).axis(1).parallelize(P.Group)  # or it would be no schedule of a kernel
     return used
 
 

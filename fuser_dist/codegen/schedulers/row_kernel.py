@@ -78,13 +78,17 @@ class RowKernel:
         }
         steps = nest.sequential("row")
         if nest.stages > 1:
-            self._fetch_ahead(fetched, inside=False)
+            # A row's own numbers, such as its mean, also come a step ahead, in registers.
+            coming = {load: out.fresh("coming") for load in program.of_the_row}
+            out.line(*(f"{load.packed} {name} = {{}};" for load, name in coming.items()))
+            self._fetch_ahead(fetched, coming, inside=False)
         with loops.repeat(out, steps), loops.clamped(out, "row"):
             self._declare_skew()
             if nest.stages > 1:
-                for value in program.of_the_row:  # or they would queue behind the whole next row
-                    out.name(value)
-                self._fetch_ahead(fetched, inside=True)
+                own = {load: out.fresh("own") for load in coming}
+                out.line(*(f"const auto {own[load]} = {name};" for load, name in coming.items()))
+                self._fetch_ahead(fetched, coming, inside=True)
+                out.stand_ins |= {v: self.indexer.named(name, v.loops) for v, name in own.items()}
             elif fetched:
                 self._fetch(fetched, "0")
                 out.line("close_copies();")
@@ -120,11 +124,15 @@ class RowKernel:
                 else:
                     out.line(f"fetch({slot.format(stage)}, {out.name(load.operands[0])});")
 
-    def _fetch_ahead(self, slots: Mapping[Value, str], inside: bool) -> None:
+    def _fetch_ahead(
+        self, slots: Mapping[Value, str], variables: Mapping[Value, str], inside: bool
+    ) -> None:
         """Starts to fetch this block's first row, or from `inside` the loop its next one."""
         out, (step,) = self.out, self.nest.sequential("row")
         with self.loops.ahead(out, step, inside), self.loops.clamped(out, "row"):
             self._declare_skew()
+            for load, name in variables.items():
+                out.line(f"{name} = {out.name(load)};")
             self._fetch(slots, "turn ^ 1" if inside else "0")
         out.line("close_copies();")
 
