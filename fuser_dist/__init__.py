@@ -5,6 +5,7 @@ from fuser_dist.collectives.membership import join_job
 from fuser_dist.errors import (
     BackendError,
     CallError,
+    CheckpointError,
     FuserError,
     RankError,
     ShapeError,
@@ -13,9 +14,12 @@ from fuser_dist.errors import (
 )
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArraySpec
+from fuser_dist.frontend.custom_vjp import custom_vjp
 from fuser_dist.frontend.differentiate import checkpoint, grad, value_and_grad
 from fuser_dist.frontend.jit import jit
+from fuser_dist.frontend.loading import load
 from fuser_dist.frontend.profiling import Profile, profile
+from fuser_dist.frontend.saving import save
 from fuser_dist.frontend.session import world
 from fuser_dist.frontend.sharing import from_callback, from_local, shard
 from fuser_dist.frontend.timing import Timing, benchmark, synchronize
@@ -25,6 +29,7 @@ from fuser_dist.ir.domains import IterDomain
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.parallel_type import ParallelType
 from fuser_dist.mesh.spec import Stored, Strided
+from fuser_dist.ops.custom import custom_op
 from fuser_dist.ops.tensor_view import TensorView
 from fuser_dist.report.plan import Plan
 
@@ -32,6 +37,7 @@ __all__ = [
     "ArraySpec",
     "BackendError",
     "CallError",
+    "CheckpointError",
     "DeviceMesh",
     "FuserError",
     "IterDomain",
@@ -49,12 +55,16 @@ __all__ = [
     "TraceError",
     "benchmark",
     "checkpoint",
+    "custom_op",
+    "custom_vjp",
     "from_callback",
     "from_local",
     "grad",
     "jit",
+    "load",
     "ops",
     "profile",
+    "save",
     "shard",
     "synchronize",
     "testing",

@@ -59,6 +59,10 @@ class BackendError(FuserError):
     """A backend that is missing or misconfigured, or a step that failed on the device."""
 
 
+class CheckpointError(FuserError):
+    """A checkpoint that is missing, damaged, mismatched, or of a model that is not supported."""
+
+
 class CallError(FuserError, TypeError):
     """Arguments that a function does not take, such as a misspelt option."""
 

@@ -1,4 +1,4 @@
-"""Several ranks, or one rank of many, in one process."""
+"""Several ranks, or one rank of many, in one process; and checks of custom ops."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,10 @@ from fuser_dist.collectives.communicator import Communicator, joined
 from fuser_dist.collectives.network import Solitary
 from fuser_dist.collectives.threads import Mailboxes, ThreadNetwork
 from fuser_dist.errors import RankError
+from fuser_dist.frontend.checking import check_gradient, check_rule
 from fuser_dist.ops.arguments import as_int
+
+__all__ = ["as_rank", "check_gradient", "check_rule", "run_ranks"]
 
 MOST_THREADS = 1024
 

@@ -23,7 +23,7 @@ from fuser_dist.report.plan import Plan
 from fuser_dist.runtime.foreign import is_array
 
 
-def _renamed(leaf: Any, marker: Any) -> Any:
+def renamed(leaf: Any, marker: Any) -> Any:
     """A tensor under a new name, so that its other uses are told apart from this one."""
     if is_static(leaf):
         return leaf
@@ -55,7 +55,7 @@ def traced_vjp(
     """
     trace = current_trace()
     primals = trees.tree_map(
-        lambda x: x if type(x) is int else _renamed(x, Marker()),
+        lambda x: x if type(x) is int else renamed(x, Marker()),
         tuple(arg if i in varied else None for i, arg in enumerate(args)),
     )
     first = len(trace.nodes)
@@ -92,7 +92,7 @@ def paired(result: Any, cotangent: Any) -> list[tuple[Any, Any]]:
     return pairs
 
 
-def _outside_too(f: Callable[..., Any], body: Callable[..., Any]) -> Any:
+def outside_too(f: Callable[..., Any], body: Callable[..., Any]) -> Any:
     """`body`, which needs a trace, as a function that also works without one.
 
     Only if `f` is jitted is the plan kept: any other function may read what has changed since.
@@ -170,7 +170,7 @@ def _gradient(
             return (value, aux) if has_aux else value, grads
         return (grads, aux) if has_aux else grads
 
-    return _outside_too(f, body)
+    return outside_too(f, body)
 
 
 @public
@@ -214,8 +214,6 @@ def checkpoint(f: Callable[..., Any]) -> Any:
         finally:
             trace.scope = trace.scope._replace(region=outer)
         end = CheckpointEnd()
-        return trees.tree_map(
-            lambda x: _renamed(x, end) if isinstance(x, TensorView) else x, result
-        )
+        return trees.tree_map(lambda x: renamed(x, end) if isinstance(x, TensorView) else x, result)
 
-    return _outside_too(f, body)
+    return outside_too(f, body)

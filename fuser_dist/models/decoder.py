@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 from fuser_dist import ArraySpec, DeviceMesh, FuserError, Stored, TensorView, ops
+from fuser_dist import CheckpointError as CheckpointError
 
 Weights = Mapping[str, Any]
 # (layer, q, k, v, scale) -> the heads' results, all as [batch, heads, tokens, head size]
@@ -32,10 +33,6 @@ _SETTINGS: dict[str, Callable[[Any], bool]] = {
     "per_layer_config": operator.not_,
     "pruned_heads": operator.not_,
 }
-
-
-class CheckpointError(FuserError):
-    """A checkpoint that is missing, damaged or of a model that is not supported."""
 
 
 class Weight(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from fuser_dist import ops
+from fuser_dist.errors import TraceError
 from fuser_dist.ir.dtypes import FLOATS
 from fuser_dist.ir.nodes import Kind, Node, Scope, Tensor
 from fuser_dist.ops.placement import follow
@@ -36,8 +37,10 @@ def pull_back(
 
     shares: dict[Tensor, list[TensorView | Patch]] = defaultdict(list)
 
-    def give(tensor: Tensor, grad: TensorView | Patch | None) -> None:
+    def give(tensor: Tensor, grad: TensorView | Patch | TraceError | None) -> None:
         if grad is not None and tensor in varying:
+            if isinstance(grad, TraceError):  # the op has no gradient for this operand
+                raise grad
             own = shares[tensor]
             own.append(grad if isinstance(grad, Patch) else _fit(grad, tensor))
             if len(own) == 2 and not any(isinstance(share, Patch) for share in own):

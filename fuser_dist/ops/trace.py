@@ -27,6 +27,7 @@ class Trace(Builder):
         self.open_gradients = (
             0  # how many functions are being traced in order to differentiate them
         )
+        self.open_rules = 0  # how many of those a `custom_vjp` that is being traced serves
         self.microbatch: Any = None  # inside a loop, a whole number that is different each time
         self.meshes: list[DeviceMesh] = []  # of the arguments
         self.last_work: dict[DeviceMesh, int] = {}  # the latest node on each, scalars aside

@@ -43,7 +43,9 @@ CALLS = [
     lambda f, x, y, i: f(x, 1),
     lambda f, x, y, i: f(x, y, x),
 ]
+SCALED = fuser.custom_op("btd,td->bt", lambda x, y: (x * y).sum(-1))
 OTHERS = [
+    lambda x, y, i: SCALED(ops.stop_gradient(x), ops.stop_gradient(y)),
     lambda x, y, i: ops.linear(x, y, precision="fp8"),
     lambda x, y, i: ops.grouped_mm(y, x, ops.arange(2, 6, 3), precision="fp8"),
     lambda x, y, i: apply(OrderKey(), x),

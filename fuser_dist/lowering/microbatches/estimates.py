@@ -1,6 +1,6 @@
 """How long each section of a pipeline takes. All ranks order their turns by the same figures."""
 
-from collections import Counter
+from collections import defaultdict
 
 from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.microbatches.remade import mesh_of
@@ -15,7 +15,7 @@ def with_estimates(program: Sectioned, rates: Rates, overlap: bool) -> Sectioned
         return program
 
     def timed(section: Section) -> Section:
-        by_mesh: dict[object, float] = Counter()
+        by_mesh: dict[object, float] = defaultdict(float)
         for _, tasks in phases(section.fusion, rates):
             for task in tasks:
                 by_mesh[mesh_of(task.nodes[0])] += task.seconds

@@ -4,7 +4,7 @@ What is the same for all microbatches moves before the loop, unless it is `remad
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fuser_dist.ir.fusion import Builder, Fusion, current_builder, rewrite
@@ -32,7 +32,8 @@ class Section(NamedTuple):
         return {o: place[node.inputs[0]] for o, node in made if isinstance(node.op, Update)}
 
 
-class Round(NamedTuple):
+@dataclass(frozen=True)
+class Round:
     """Sections that run `count` times. What comes before or after a loop runs once."""
 
     count: int
@@ -53,7 +54,7 @@ class Sectioned(Fusion):
         return Sectioned(inputs, nodes, fusions[-1].outputs, tuple(rounds))
 
     def with_sections(self, change: Callable[[Section], Section]) -> "Sectioned":
-        rounds = [own._replace(sections=tuple(map(change, own.sections))) for own in self.rounds]
+        rounds = [replace(own, sections=tuple(map(change, own.sections))) for own in self.rounds]
         return Sectioned.of(self.inputs, rounds)
 
     def __str__(self) -> str:
@@ -168,9 +169,9 @@ class _Cutter:
         number = {slot: i for i, slot in enumerate(members)}
         sections = []
         for slot, inner in reversed(members.items()):
-            read = sorted({slots[source] for node in inner for source in sources[node]} - {slot})
-            first = min((s.level + bool(s.handover) for s in read), default=0)
-            needs = {number[s]: lead(s, slot, len(stages), first) for s in read}
+            earlier = sorted({slots[source] for node in inner for source in sources[node]} - {slot})
+            first = min((s.level + bool(s.handover) for s in earlier), default=0)
+            needs = {number[s]: lead(s, slot, len(stages), first) for s in earlier}
             job = Job(_name(slot, inner, nodes), slot.stages, needs, slot.level, slot.can_wait)
             gives = [t for node in inner for t in node.outputs if t in wanted]
             sections.append(self._section(inner, gives, wanted, job))

@@ -12,7 +12,7 @@ def simplify(fusion: Fusion) -> Fusion:
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
         if isinstance(node.op, Marker):
-            return inputs[:1]
+            return inputs[: len(node.outputs)]
         if not inputs and node.outputs[0].shape:
             return None  # each use of a constant tensor may want another sharding
         key = (node.op, node.scope.region if inputs else 0, *inputs)
