@@ -19,7 +19,7 @@ from fuser_dist.models.llama import Llama
 
 ARCHITECTURES: dict[str, type[Decoder]] = {"gpt2": GPT2, "llama": Llama}
 WEIGHTS = "model.safetensors"
-_INDEX = WEIGHTS + ".index.json"
+INDEX = WEIGHTS + ".index.json"
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 # Old checkpoints hold the causal mask and the rotary frequencies, which follow from config.json.
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
@@ -94,9 +94,9 @@ class Checkpoint:
     def _parts(self) -> list[tuple[Any, list[str]]]:
         """Each open safetensors file, with the names of the tensors that come from it."""
         named = self.config.get("transformers_weights")
-        path = self.file(str(named)) if named else self._source.find(WEIGHTS, _INDEX)
+        path = self.file(str(named)) if named else self._source.find(WEIGHTS, INDEX)
         if path is None:
-            raise CheckpointError(f"{self.name} has neither {WEIGHTS} nor {_INDEX}")
+            raise CheckpointError(f"{self.name} has neither {WEIGHTS} nor {INDEX}")
         if path.suffix != ".json":
             file = _open(path)
             return [(file, file.keys())]

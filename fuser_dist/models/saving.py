@@ -1,19 +1,25 @@
 """Saves a training state as a Hugging Face checkpoint, and loads it on any mesh.
 
-The weights and the optimizer's state share one file, so one rename replaces both.
+The weights and the optimizer's state share one file, so one rename replaces both. A large state has
+several parts under new names, and the rename is that of their index.
 """
 
+import itertools
+import json
 import os
+import re
+import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import fuser_dist as fuser
-from fuser_dist import DeviceMesh
-from fuser_dist.models.checkpoints import WEIGHTS, Checkpoint, parts_of
+from fuser_dist import DeviceMesh, ShardedArray
+from fuser_dist.frontend.saving import attempt, raise_together
+from fuser_dist.models.checkpoints import INDEX, WEIGHTS, Checkpoint, parts_of
 from fuser_dist.models.decoder import HEAD, CheckpointError
 from fuser_dist.models.files import library
 from fuser_dist.models.training import State
@@ -21,6 +27,8 @@ from fuser_dist.models.training import State
 STATE_VERSION = "1"
 _VERSION_KEY = "fuser_dist_state"
 _MEANS, _SQUARES = "adamw.means.", "adamw.squares."
+_PART_BYTES = 5 * 10**9
+_PART = re.compile(r"model-[0-9a-f]{8}-\d{5}\.safetensors")
 _COPIED = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -38,35 +46,66 @@ _COPIED = (
 
 def save_state(state: State, source: Checkpoint, folder: str | os.PathLike[str]) -> None:
     """Every rank calls it, and rank 0 writes. `source` gives the configuration and tokenizer."""
-    model, world, folder = source.model, fuser.world(), Path(folder)
-    safetensors, to_file = library("safetensors"), library("safetensors.numpy").save_file
-    _earlier_state(source, folder)  # nothing else is ours to replace
-    tensors: dict[str, np.ndarray] = {}
-    for name, weight in model.table().items():
-        own = "" if name == HEAD else model.prefix
+    model = source.model
+    _earlier_state(source, Path(folder))  # nothing else is ours to replace
+    tensors = [
+        (tree[name], {prefix + part: rows for part, rows in parts_of(name, weight)})
+        for name, weight in model.table().items()
         for prefix, tree in (
-            (own, state.weights),
+            ("" if name == HEAD else model.prefix, state.weights),
             (_MEANS, state.means),
             (_SQUARES, state.squares),
-        ):
-            whole = tree[name].gather()
-            if world.rank == 0:
-                tensors |= {prefix + part: whole[rows] for part, rows in parts_of(name, weight)}
-    metadata = {"format": "pt", _VERSION_KEY: STATE_VERSION, "step": str(state.step.item())}
+        )
+    ]
+    metadata = {_VERSION_KEY: STATE_VERSION, "step": str(state.step.item())}
+    write_model(tensors, metadata, source, Path(folder))
 
-    world.barrier()
-    failure = None
-    if world.rank == 0:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            for name in _COPIED:
-                if path := source.find(name):
-                    _replace(folder / name, partial(shutil.copyfile, path))
-            _replace(folder / WEIGHTS, partial(to_file, tensors, metadata=metadata))
-        except (OSError, CheckpointError, safetensors.SafetensorError) as error:
-            failure = f"cannot save to {folder}: {error}"
-    if failure := world.allgather(failure)[0]:
-        raise CheckpointError(failure)
+
+def write_model(
+    tensors: Sequence[tuple[ShardedArray, Mapping[str, slice]]],
+    metadata: Mapping[str, str],
+    source: Checkpoint,
+    folder: Path,
+) -> None:
+    """Replaces the model in `folder`. Each array comes with the names of its stretches of rows.
+
+    Rank 0 holds one part at a time, and the others one array.
+    """
+    world, save_file = fuser.world(), library("safetensors.numpy").save_file
+    sizes = [array.size * array.dtype.itemsize for array, _ in tensors]
+    numbers = [end // _PART_BYTES for end in itertools.accumulate(sizes)]
+    fresh = world.allgather(secrets.token_hex(4))[0]  # so that no part replaces an earlier one
+    files = [f"model-{fresh}-{n:05}.safetensors" if numbers[-1] else WEIGHTS for n in numbers]
+    homes = {name: file for file, (_, rows) in zip(files, tensors, strict=True) for name in rows}
+    held: dict[str, np.ndarray] = {}
+
+    def on_first_rank(action: Callable[[], object]) -> None:
+        raise_together(attempt(action) if world.rank == 0 else None, f"save to {folder}")
+
+    def prepare() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in _COPIED:
+            if path := source.find(name):
+                _replace(folder / name, partial(shutil.copyfile, path))
+
+    def finish() -> None:
+        """Readers prefer the single file to the index, so the old model lasts until it is gone."""
+        index = json.dumps({"metadata": {"total_size": sum(sizes)}, "weight_map": homes})
+        if numbers[-1]:
+            _replace(folder / INDEX, lambda path: path.write_text(index))
+        (folder / (WEIGHTS if numbers[-1] else INDEX)).unlink(missing_ok=True)
+        for name in set(filter(_PART.fullmatch, os.listdir(folder))) - set(files):
+            (folder / name).unlink()
+
+    on_first_rank(prepare)
+    write = partial(save_file, held, metadata={"format": "pt", **metadata})
+    for (array, named), file, following in zip(tensors, files, [*files[1:], None], strict=True):
+        whole = array.gather()
+        held.update({name: whole[rows] for name, rows in named.items()} if world.rank == 0 else {})
+        if file != following:
+            on_first_rank(partial(_replace, folder / file, write))
+            held.clear()
+    on_first_rank(finish)
 
 
 def _replace(path: Path, write: Callable[[Path], object]) -> None:
@@ -87,7 +126,8 @@ def _replace(path: Path, write: Callable[[Path], object]) -> None:
 
 def _earlier_state(source: Checkpoint, folder: Path) -> Checkpoint | None:
     """The state of the same model in `folder`. Any other model there is an error."""
-    if not any(next(folder.glob(pattern), None) for pattern in ("*.safetensors", "*model*.bin")):
+    found = (path for own in ("*.safetensors", "*model*.bin", INDEX) for path in folder.glob(own))
+    if all(_PART.fullmatch(path.name) for path in found):  # at most what a killed save has left
         return None
     saved = Checkpoint(folder)
     version = (saved.files[0].metadata() or {}).get(_VERSION_KEY)

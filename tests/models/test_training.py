@@ -147,6 +147,21 @@ def test_a_saved_state_is_an_ordinary_checkpoint(tmp_path, saved):
     assert all(ours[name].equal(theirs[name]) for name in theirs)
 
 
+def test_a_large_state_is_written_part_by_part(tmp_path, saved, monkeypatch):
+    (source, state), folder = saved, tmp_path / "saved"
+    load = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained
+    theirs = load(tmp_path / "source").state_dict()
+    for step, limit in enumerate((100_000, 200_000, 10**9), 1):
+        monkeypatch.setattr(models.saving, "_PART_BYTES", limit)
+        state = state._replace(step=fuser.shard(np.int64(step), mesh_of(1)))
+        models.save_state(state, source, folder)
+        assert models.load_state(source, folder, mesh_of(1)).step.item() == step
+        files = list(folder.glob("*.safetensors"))
+        assert len(files) == len(models.Checkpoint(folder).files) and (len(files) > 1) == (step < 3)
+        ours = load(folder).state_dict()
+        assert all(ours[name].equal(theirs[name]) for name in theirs)
+
+
 def test_only_a_state_of_the_same_model_is_replaced_or_resumed(tmp_path, saved, monkeypatch):
     source, state = saved
     assert models.load_state(source, tmp_path / "absent", mesh_of(1)) is None
