@@ -1,4 +1,5 @@
-# Sourced by the launchers and scripts/test. `prepare [EXTRA]` sets $python and $mpiexec.
+# Sourced by the launchers and scripts/test. `prepare [EXTRA]` sets $python and $mpiexec,
+# which a script that sets $uses_srun does not need.
 #
 # FUSER_DIST_PYTHON names an interpreter that has all it needs. Without it, .venv is made and kept
 # up to date with pyproject.toml. A .venv that is a link belongs to another checkout: it is used as is.
@@ -10,16 +11,20 @@ gpu_count() {
 }
 
 install_venv() {
-    local venv=$root/.venv extras=("$@") wanted stamp driver
+    local venv=$root/.venv extras=("$@") wanted stamp driver oldest
     if [ "$(gpu_count)" -gt 0 ]; then
         driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | sed -n '1s/\..*//p')
-        if [ "$driver" -ge 580 ]; then
+        # CUDA 13 compiles for nothing older than sm_75.
+        oldest=$({ nvidia-smi --query-gpu=compute_cap --format=csv,noheader || true; } |
+            tr -d . | sort -n | sed -n 1p)
+        if [ "$driver" -ge 580 ] && ! [[ $oldest =~ ^[0-9]+$ && $oldest -lt 75 ]]; then
             extras+=(cu13)
         else
             extras=("${extras[@]/#test/test-cu12}" cu12)
         fi
     fi
-    command -v mpiexec >/dev/null || extras+=(mpich)
+    # Under srun, the cluster's own MPI library serves, whether or not it has an mpiexec.
+    [ -n "${uses_srun-}" ] || command -v mpiexec >/dev/null || extras+=(mpich)
     wanted=$(IFS=,; echo "${extras[*]-}")
     stamp=$venv/installed-$wanted
     [ "$stamp" -nt "$root/pyproject.toml" ] && return
@@ -39,7 +44,7 @@ prepare() {
         python=$root/.venv/bin/python
     fi
     # mpi4py prefers the MPI library beside the interpreter, so its launcher must come first too.
-    mpiexec=$(PATH=$(dirname "$python"):$PATH command -v mpiexec) ||
+    mpiexec=$(PATH=$(dirname "$python"):$PATH command -v mpiexec) || [ -n "${uses_srun-}" ] ||
         { echo "No mpiexec: install MPI, or the extra 'mpich'" >&2; exit 2; }
     export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}

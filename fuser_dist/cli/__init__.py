@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -21,7 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             quiet.enter_context(redirect_stderr(io.StringIO()))
         options = _parser().parse_args(argv)
     try:
-        return int(options.run(options) or 0)
+        status = int(options.run(options) or 0)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except KeyboardInterrupt:
         message, status = "interrupted", 130
     except (FuserError, OSError, MemoryError) as error:

@@ -1,6 +1,7 @@
 """`fuser-dist doctor`: what is installed, whether it works together, and how to mend it."""
 
 import argparse
+import ctypes
 import importlib
 import os
 import platform
@@ -9,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,13 +19,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fuser_dist as fuser
-from fuser_dist.collectives.communicator import world
-from fuser_dist.collectives.launcher import OPEN_MPI_LEEWAY, launched_size, load_mpi
+from fuser_dist.collectives.communicator import by_itself, world
+from fuser_dist.collectives.launcher import (
+    OPEN_MPI_LEEWAY,
+    foreign_launcher,
+    launched_size,
+    load_mpi,
+)
 from fuser_dist.collectives.network import timeout_seconds
-from fuser_dist.frontend.replicas import checks_replicas
 from fuser_dist.ir.target import Rates, current_rates
 from fuser_dist.runtime import kernel_cache
 from fuser_dist.runtime.choice import backend_name
+from fuser_dist.runtime.nans import check_setting
 
 _GPU_FIX = "install the extra cu13 (driver 580 or later) or cu12"
 _TRIAL_SECONDS = 120
@@ -43,7 +50,7 @@ def register(commands: Any) -> None:
 
 def run(_: argparse.Namespace) -> int:
     findings = list(_installation())
-    if launched_size() == 1:
+    if launched_size() == 1 and not foreign_launcher():
         findings += _launchers()
     else:
         joined = _check("launcher", lambda: f"{world().size} ranks joined")
@@ -93,6 +100,9 @@ def _installation() -> Iterator[Finding]:
     yield _check("GPUs", _gpus, driver, on_gpu)
     for subject, probe in _LIBRARIES.items():
         yield _check(subject, probe, fix, on_gpu)
+    if on_gpu:
+        yield _check("GEMM", _gemm)
+        yield _check("attention", _attention)
     yield _check("kernel cache", _cache, "each run compiles anew: set FUSER_DIST_CACHE", False)
 
 
@@ -102,7 +112,7 @@ def _backend() -> str:
 
 def _settings() -> str:
     rates = "default" if current_rates() == Rates() else "calibrated"
-    checks = ", replicas checked" * checks_replicas()
+    checks = {"1": ", replicas checked", "nan": ", NaNs traced"}.get(check_setting(), "")
     return f"backend {_backend()}, timeout {timeout_seconds():g} s, {rates} rates{checks}"
 
 
@@ -142,26 +152,48 @@ def _dotted(code: int) -> str:
 
 
 def _nccl() -> str:
-    from cuda import pathfinder
+    from fuser_dist.runtime.cuda_libraries import load_nccl
 
-    importlib.import_module("cupy")
-    pathfinder.load_nvidia_dynamic_lib("nccl")
-    return _dotted(importlib.import_module("cupy.cuda.nccl").get_version())
+    return _dotted(load_nccl().get_version())
 
 
 def _cublaslt() -> str:
-    from nvmath.bindings import cublasLt
+    from cuda import pathfinder
 
-    return _dotted(cublasLt.get_version())
+    importlib.import_module("nvmath.bindings.cublasLt")  # its own functions need a driver
+    path = pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path
+    return _dotted(ctypes.CDLL(path).cublasLtGetVersion())
 
 
 def _cudnn() -> str:
-    import cudnn
+    from fuser_dist.runtime.cuda_libraries import load_cudnn
 
+    cudnn = load_cudnn()
     return f"{_dotted(cudnn.backend_version())} with frontend {cudnn.__version__}"
 
 
 _LIBRARIES = {"CuPy": _cupy, "NVRTC": _nvrtc, "NCCL": _nccl, "cuBLASLt": _cublaslt, "cuDNN": _cudnn}
+
+
+def _tried(f: Callable[..., Any], *arrays: np.ndarray, wanted: np.ndarray) -> str:
+    """Runs `f` in float16 on this rank alone. A library that falls back warns, and so fails."""
+    with by_itself(), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* cannot start")
+        got = fuser.jit(f)(*(array.astype(np.float16) for array in arrays)).gather()
+    if not np.allclose(got, wanted, atol=0.02):
+        raise fuser.BackendError(f"a result is off by {np.abs(got - wanted).max():.3g}")
+    return "a result in float16 is right"
+
+
+def _gemm() -> str:
+    a, b = np.random.default_rng(0).uniform(-1, 1, (2, 64, 64))
+    return _tried(fuser.ops.matmul, a, b, wanted=a @ b)
+
+
+def _attention() -> str:
+    q, k, v = np.random.default_rng(0).uniform(-1, 1, (3, 2, 64, 64))
+    powers = np.exp(q @ k.mT / 8)
+    return _tried(fuser.ops.attention, q, k, v, wanted=powers / powers.sum(-1, keepdims=True) @ v)
 
 
 def _cache() -> str:

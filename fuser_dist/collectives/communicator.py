@@ -9,9 +9,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from fuser_dist.collectives.mpi import MpiNetwork
-from fuser_dist.collectives.network import Network, Solitary
+from fuser_dist.collectives.network import Network, Severed, Solitary
 from fuser_dist.collectives.watchdog import EXIT
-from fuser_dist.errors import BackendError, RankError, ShapeError, user_line
+from fuser_dist.errors import BackendError, FuserError, RankError, ShapeError, user_line
 from fuser_dist.ir.digest import digest
 from fuser_dist.mesh.device_mesh import DeviceMesh
 
@@ -45,20 +45,46 @@ class Communicator:
         self.solo: Communicator | None = None
         self.watchdog = network.watchdog if isinstance(network, MpiNetwork) else None
 
-    def agree(self, intent: Intent, token: int = 0) -> Callable[[], bool]:
+    def agree(
+        self,
+        intent: Intent,
+        token: int = 0,
+        has_fault: bool = False,
+        take_fault: Callable[[], FuserError | None] = lambda: None,
+    ) -> Callable[[], bool]:
         """Starts to compare intents. The result waits, raises if they differ, and says whether
-        all ranks also gave the same `token`."""
+        all ranks also gave the same `token`.
+
+        If any rank `has_fault` from an earlier call, all raise what `take_fault` gives on one.
+        """
         if self.alone:
+            if has_fault:
+                self.raise_any(take_fault())
             return _agreed
-        wait = self.network.maximum((intent.digest, -intent.digest, token, -token), intent.call)
+        values = intent.digest, -intent.digest, token, -token, int(has_fault)
+        wait = self.network.maximum(values, intent.call)
 
         def verdict() -> bool:
-            highest, lowest, high_token, low_token = wait()
+            highest, lowest, high_token, low_token, any_fault = wait()
             if highest != -lowest:
                 raise _disagreement(self.network.allgather((intent.facts, user_line())))
+            if any_fault:
+                self.raise_any(take_fault())
             return high_token == -low_token
 
         return verdict
+
+    def raise_any(self, own: FuserError | None) -> None:
+        """All ranks call it in the same call. If any has an error, all raise, and stay in step."""
+        told = self.network.allgather(own and (type(own), own.message, own.line))
+        if own:
+            raise own
+        for rank, fault in enumerate(told):
+            if fault:
+                kind, message, line = fault
+                error: FuserError = kind(message, line)
+                error.add_note(f"rank {rank} met this fault")
+                raise error
 
     def barrier(self) -> None:
         self.agree(_BARRIER)()
@@ -124,6 +150,7 @@ def _disagreement(told: Sequence[tuple[Mapping[str, str], str]]) -> RankError:
 
 _current: ContextVar[Communicator | None] = ContextVar("world", default=None)
 _of_process: Communicator | BackendError = Communicator(Solitary())
+_inherited: list[object] = []
 
 
 def world() -> Communicator:
@@ -138,6 +165,17 @@ def set_world(outcome: Communicator | BackendError) -> None:
     """Gives this process its communicator, or the reason why it has none."""
     global _of_process
     _of_process = outcome
+
+
+def leave_parents_job() -> None:
+    """A forked child is a job of one rank: the parent's MPI and GPU are not its own to use."""
+    for old in (_current.get(), _of_process):
+        _inherited.append(old)  # freeing what it holds would call those libraries
+        if isinstance(old, Communicator) and not old.alone:
+            _inherited.append(old.network)
+            old.network, old.watchdog = Severed(old.rank, old.size), None
+    _current.set(None)
+    set_world(Communicator(Solitary()))
 
 
 def joined(network: Network) -> AbstractContextManager[Communicator]:

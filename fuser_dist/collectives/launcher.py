@@ -18,7 +18,14 @@ OPEN_MPI_LEEWAY = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_SIZE_VARIABLES = (
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+)
+# Launchers that set one of these may not say how many ranks they started.
+_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE")
 # A rank's children inherit the launcher's variables, but are no ranks.
 _RANK_PROCESS = "FUSER_DIST_RANK_PID"
 _START_SECONDS = 5  # what MPI may need to start once all ranks are there
@@ -26,9 +33,38 @@ _ending = threading.Lock()
 exit_process = os._exit  # as it is before a rank hooks it
 
 
+def _is_child() -> bool:
+    return os.environ.get(_RANK_PROCESS, str(os.getpid())) != str(os.getpid())
+
+
+def claim_rank() -> None:
+    """The processes that this one starts from now on are jobs of their own."""
+    os.environ[_RANK_PROCESS] = str(os.getpid())
+
+
+def foreign_launcher() -> BackendError | None:
+    """Why we cannot join what started this process. Each would take itself for the only rank."""
+    if _is_child():
+        return None
+    given = os.environ.get("WORLD_SIZE", "1")
+    size, is_torchrun = launched_size(), "TORCHELASTIC_RUN_ID" in os.environ
+    if "RANK" in os.environ and given not in ("1", str(size)) and (size == 1 or is_torchrun):
+        return BackendError(
+            f"RANK and WORLD_SIZE say that this process is one of {given}, as under torchrun, "
+            "but only MPI's launchers can be joined: start it with mpiexec or srun"
+        )
+    sign = next((name for name in _RANK_VARIABLES if name in os.environ), None)
+    if sign and not any(name in os.environ for name in _SIZE_VARIABLES):
+        return BackendError(
+            f"{sign} says that a launcher started this process, but not how many others: use "
+            "mpiexec or srun, or set PMI_SIZE to the number of ranks, which MPI must confirm"
+        )
+    return None
+
+
 def launched_size() -> int:
     """How many ranks the launcher says that it started."""
-    if os.environ.get(_RANK_PROCESS, str(os.getpid())) != str(os.getpid()):
+    if _is_child():
         return 1
     return next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
 
@@ -63,7 +99,7 @@ def start_mpi() -> Any:
         raise mismatch(
             vendor, f"the launcher started {size} ranks, but MPI sees {mpi.COMM_WORLD.size}"
         )
-    os.environ[_RANK_PROCESS] = str(os.getpid())
+    claim_rank()
     return mpi
 
 

@@ -8,8 +8,16 @@ import traceback
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from fuser_dist.collectives.communicator import EXITING, Communicator, set_world
-from fuser_dist.collectives.launcher import exit_process, launched_size, load_mpi, start_mpi
+from fuser_dist.collectives.communicator import EXITING, Communicator, leave_parents_job, set_world
+from fuser_dist.collectives.cuda_context import current_gpu, forget_context_of_mpi
+from fuser_dist.collectives.launcher import (
+    claim_rank,
+    exit_process,
+    foreign_launcher,
+    launched_size,
+    load_mpi,
+    start_mpi,
+)
 from fuser_dist.collectives.mpi import MpiNetwork
 from fuser_dist.errors import BackendError, RankError
 
@@ -19,10 +27,17 @@ def join_job() -> None:
 
     If the launcher cannot be joined, `world()` raises.
     """
+    os.register_at_fork(after_in_child=leave_parents_job)
+    if error := foreign_launcher():
+        set_world(error)
+        claim_rank()
+        return
     if launched_size() == 1:
         return
     try:
+        gpu, was_running = current_gpu(), load_mpi().Is_initialized()
         network = MpiNetwork(start_mpi())
+        forget_context_of_mpi(network, gpu, was_running)
     except BackendError as error:
         set_world(error)
         return

@@ -51,6 +51,13 @@ class Solitary:
         return [value]
 
 
+class Severed(Solitary):
+    """What a forked child has in the place of its parent's network."""
+
+    def maximum(self, values: Sequence[int], call: str) -> Callable[[], Sequence[int]]:
+        raise BackendError(f"a forked child of rank {self.rank} cannot take part in {call}")
+
+
 def timeout_seconds() -> float:
     """How long a rank waits for the others."""
     text = os.environ.get("FUSER_DIST_TIMEOUT") or "600"

@@ -26,13 +26,13 @@ from fuser_dist.runtime.backend import Block
 class Storage:
     """Memory of one rank, which the arrays in it lose together when one is donated."""
 
-    __slots__ = ("base", "donated_at", "is_plain", "owner", "session", "tensors", "writable")
+    donated_at = ""
+    writable = True
+    is_plain = False  # whether it is that of a plain array, given as an argument
+    tensors: tuple[Callable[[], Any], ...] = ()  # each gives one of PyTorch's on it, or None
 
-    def __init__(self, session: Session, owner: Any, base: int, writable: bool = True) -> None:
-        self.session, self.owner, self.base, self.writable = session, owner, base, writable
-        self.donated_at = ""
-        self.is_plain = False  # whether it is that of a plain array, given as an argument
-        self.tensors: tuple[Any, ...] = ()  # functions that give PyTorch's on it, or None
+    def __init__(self, session: Session, owner: Any, base: int, stream: Any) -> None:
+        self.session, self.owner, self.base, self.stream = session, owner, base, stream
 
     def share_with(self, tensor: Any, is_source: bool) -> None:
         """Autograd will learn that this tensor has changed when the memory is donated."""
@@ -42,6 +42,12 @@ class Storage:
 
     def donated_error(self, what: str) -> FuserError:
         return TraceError(f"{what} was donated at {self.donated_at}: use the result of that call")
+
+
+def stored(session: Session, block: Block) -> Storage:
+    storage = Storage(session, block.owner, block.base, block.stream)
+    storage.writable = block.writable
+    return storage
 
 
 class ShardedArray:
@@ -76,9 +82,11 @@ class ShardedArray:
 
     @property
     def block(self) -> Block:
+        """This rank's part, ready for work on the current stream."""
         storage = self.storage
         if storage.donated_at:
             raise storage.donated_error("this array")
+        storage.session.backend.claim([storage])
         layout = self.type.layout_on(storage.session.world.rank)
         return Block(storage.owner, storage.base, layout, self.dtype, storage.writable)
 
@@ -96,10 +104,11 @@ class ShardedArray:
     def gather(self) -> np.ndarray:
         """The whole array. Every rank must call it, unless each has the whole already."""
         session, sharding = self.storage.session, self.type.sharding
-        world, mesh, mine = session.world, sharding.mesh, session.backend.download(self.block)
+        world, mesh, block = session.world, sharding.mesh, self.block
         if mesh is None or (mesh.size == world.size and not any(sharding.cuts)):
-            return mine
-        world.agree(Intent({CALL: "gather", "the array": str(self.type)}))()
+            return session.backend.download(block)
+        session.backend.agree(Intent({CALL: "gather", "the array": str(self.type)}))
+        mine = session.backend.download(block)
 
         def senders(rank: int) -> tuple[int, ...]:
             """One holder of each shard; inside the mesh, those of the rank's own replica."""
@@ -168,7 +177,7 @@ class ShardedArray:
         session, own = self.storage.session, self.type
         block = session.backend.upload(session.backend.download(self.block))
         dense = array_type(own.sharding, own.dtype, own.spec, block.layout)
-        return ShardedArray(dense, Storage(session, block.owner, block.base))
+        return ShardedArray(dense, stored(session, block))
 
     __copy__ = __deepcopy__
 

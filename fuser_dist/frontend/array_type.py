@@ -1,6 +1,6 @@
 """`ArrayType`: all that a plan depends on about one argument."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -24,10 +24,18 @@ class ArrayType:
     spec: Spec
     layout: Layout | None = None  # of this rank's part; None is dense
     weak: bool = False
+    _spans: dict[int, tuple[int, int]] = field(default_factory=dict, init=False, repr=False)
 
     def layout_on(self, rank: int) -> Layout:
         shape = local_shape(self.sharding, rank)
         return self.layout if self.layout and self.layout.shape == shape else Layout.dense(shape)
+
+    def byte_span(self, rank: int) -> tuple[int, int]:
+        """From the lowest byte of that rank's part to one past the highest."""
+        if rank not in self._spans:
+            low, high = self.layout_on(rank).span
+            self._spans[rank] = low * self.dtype.itemsize, high * self.dtype.itemsize
+        return self._spans[rank]
 
     def __str__(self) -> str:
         if self.weak:

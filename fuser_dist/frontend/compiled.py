@@ -11,7 +11,8 @@ from fuser_dist.errors import TraceError, user_line
 from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray, Storage
 from fuser_dist.frontend.array_type import ArraySpec, ArrayType, array_type
-from fuser_dist.frontend.replicas import check_replicas, checks_replicas
+from fuser_dist.frontend.donation import donate, prepare_donation
+from fuser_dist.frontend.replicas import check_replicas
 from fuser_dist.frontend.session import Session
 from fuser_dist.frontend.sharing import replicated
 from fuser_dist.frontend.tracing import Traced
@@ -20,6 +21,7 @@ from fuser_dist.ir.target import Target, current_rates
 from fuser_dist.lowering.pipeline import dump, plan_rank
 from fuser_dist.mesh.spec import spell
 from fuser_dist.report.plan import Plan
+from fuser_dist.runtime.nans import check_setting
 
 
 def plan_of(traced: Traced, rank: int, target: Target, alone: bool = False) -> Plan:
@@ -40,15 +42,17 @@ class Compiled:
             session.check_mesh(mesh, "a tensor of this function")
         self.captured = [self._captured(value) for value in traced.captured]
         self.plan = plan_of(traced, world.rank, session.backend.target, world.alone)
+        if not session.backend.open_libraries(self.plan):
+            self.plan = plan_of(traced, world.rank, session.backend.target, world.alone)
 
         facts = dict(facts)
-        self.checks = checks_replicas() and world.size > 1 and not world.alone
+        self.checks = check_setting() == "1" and world.size > 1 and not world.alone
         if world.size > 1:
             pairs = zip(traced.names, traced.types, strict=True)
             facts |= {f"the argument {name}": str(own) for name, own in pairs}
             facts["the meshes"] = ", ".join(str(mesh) for mesh in meshes if mesh)
             facts["the backend"] = session.backend.target.backend
-            facts["FUSER_DIST_CHECK"] = str(int(self.checks))
+            facts["FUSER_DIST_CHECK"] = check_setting()
             facts["FUSER_DIST_TARGET"] = str(current_rates())
             facts["the option overlap"] = str(traced.program.overlap)
             facts["the donated arguments"] = str([traced.names[i] for i in traced.donated])
@@ -89,9 +93,10 @@ class Compiled:
             values = values + self.captured
         overwriting = None
         if donated:
-            self._prepare_donation(values)
-            inherited = list[Any]([None] * len(values))
+            prepare_donation(values, donated, self.traced.names)
+            inherited: list[Any] = []
             overwriting = partial(self._donate, values, inherited)
+        stream, elsewhere = session.backend.current_stream(), False
         for value in values:
             if type(value) is not ShardedArray:
                 numbers.append(value)
@@ -100,7 +105,10 @@ class Compiled:
             storage = value.storage
             if storage.donated_at or storage.session is not session:
                 self._check_storage(storage, self.traced.names[len(bases)])
+            if storage.stream is not stream:
+                elsewhere = True
             bases.append(storage.base)
+        held = self._claim(values) if elsewhere else None
         if self.checks:
             check_replicas(session, self.intent, self.traced.names, values)
         try:
@@ -108,10 +116,13 @@ class Compiled:
         except BaseException as error:
             session.world.abandon_call(error)
             raise
+        finally:
+            if held:
+                session.backend.hold(held)
         # Before Python 3.12 a comprehension is a call, which is dear for a few items.
         made, arrays = [], []
         for owner, base in memory:
-            made.append(Storage(session, owner, base))
+            made.append(Storage(session, owner, base, stream))
         if donated:
             made += inherited  # negative slots are those of inputs
         for own, slot in self.results:
@@ -131,34 +142,13 @@ class Compiled:
         if ours != theirs:
             raise TraceError(f"the argument {name} was made by {theirs}, but this is {ours}")
 
-    def _prepare_donation(self, values: Sequence[Any]) -> None:
-        """Nothing else may read the memory that a result is about to overwrite."""
-        names, donated = self.traced.names, set(self.traced.donated)
-        spans = []
-        for i, (value, place) in enumerate(zip(values, self.plan.inputs, strict=True)):
-            if type(value) is ShardedArray:
-                if i in donated and not value.storage.writable:
-                    raise TraceError(f"the argument {names[i]} is donated, but it is read-only")
-                low, high = (
-                    value.storage.base + n * place.dtype.itemsize for n in place.layout.span
-                )
-                spans += [(low, high, i)] if low < high else []
-        reach, last = 0, -1
-        for low, high, i in sorted(spans):
-            if low < reach and (i in donated or last in donated):
-                raise TraceError(
-                    f"the arguments {names[last]} and {names[i]} share memory, "
-                    "so neither can be donated"
-                )
-            reach, last = max((reach, last), (high, i))
+    def _claim(self, values: Sequence[Any]) -> list[Any]:
+        """Waits for other streams that use the arguments, and gives the memory to hold on to."""
+        read = [value.storage for value in values if type(value) is ShardedArray]
+        return self.session.backend.claim(read, [values[i].storage for i in self.traced.donated])
 
     def _donate(self, values: Sequence[Any], inherited: list[Any]) -> None:
-        """Moves the memory of each donated input to new storage, at its position in `inherited`."""
-        line = user_line()
-        for i in self.traced.donated:
-            old = values[i].storage
-            inherited[i] = Storage(self.session, old.owner, old.base)
-            old.donated_at, old.owner = line, None
+        inherited += donate(self.session, values, self.traced.donated, user_line())
 
 
 def build_results(structure: Any, outputs: Sequence[Any]) -> Any:

@@ -1,6 +1,7 @@
 """`jit`: trace once for each signature, then replay."""
 
 import functools
+import inspect
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -10,13 +11,16 @@ from fuser_dist.collectives.communicator import CALL, world
 from fuser_dist.errors import CallError, ShardingError, TraceError, explain_misfit
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.compiled import Compiled, plan_of
+from fuser_dist.frontend.plan_cache import PlanCache
 from fuser_dist.frontend.session import current_session
-from fuser_dist.frontend.signature import Arguments, Parameters, Static, is_static
+from fuser_dist.frontend.signature import Arguments, Parameters, Static, as_static, is_static
 from fuser_dist.frontend.tracing import trace, with_specs
 from fuser_dist.frontend.trees import tree_map
+from fuser_dist.frontend.watch import listening
 from fuser_dist.ir.fusion import active_builder
 from fuser_dist.ir.target import Target
 from fuser_dist.ops.arguments import as_int
+from fuser_dist.ops.pointwise import Function
 from fuser_dist.ops.tensor_view import as_view
 from fuser_dist.ops.trace import current_trace
 from fuser_dist.report.plan import Plan
@@ -46,11 +50,12 @@ class Jitted:
         self.narrow_sums = narrow_sums
         self.function, self.out_specs, self.overlap = function, out_specs, overlap
         self.parameters = Parameters(function, static_argnames, donate_argnames)
+        self._objects = _objects_behind(function)
 
     def inline(self, *args: Any, **kwargs: Any) -> Any:
         """The function's body, on traced values."""
         try:
-            with current_trace().narrowing_sums(self.narrow_sums):
+            with current_trace().narrowing_sums(self.narrow_sums), listening():
                 try:
                     result = self.function(*args, **kwargs)
                 except TypeError as error:
@@ -70,7 +75,7 @@ class Jitted:
         return self.cached(arguments.key, arguments, self._compile)(arguments.values)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, Static(instance))
+        return self if instance is None else functools.partial(self, as_static(instance, "self"))
 
     def _compile(self, arguments: Arguments) -> Compiled:
         assert arguments.session is not None
@@ -81,16 +86,15 @@ class Jitted:
         assert arguments.session is not None
         known = arguments.session.compiled.get(self)
         if known is None:
-            known = arguments.session.compiled[self] = {}
-        try:
-            found: T | None = known.get(key)
-        except TypeError:
-            arguments.check_hashable()
-            raise
-        if found is None:
-            found = known[key] = make(arguments)
+            known = arguments.session.compiled[self] = PlanCache()
+        found: T | None = known.get(key)
+        objects = arguments.objects + self._objects
+        if found is None or (objects and not known.is_current(key, objects)):
+            del found  # so that an outdated plan lets go of its arrays
+            made: T = known.add(key, objects, lambda: make(arguments))
             if len(known) > MOST_SIGNATURES:
-                del known[next(iter(known))]
+                known.drop(next(iter(known)))
+            return made
         return found
 
     def facts(self, arguments: Arguments) -> dict[str, str]:
@@ -110,6 +114,24 @@ class Jitted:
         """The plan of `rank`, by default this one. It needs no GPU and no other rank."""
         traced = trace(self.inline, Arguments(self.parameters, args, kwargs, None), self.overlap)
         return plan_of(traced, *planned_for(rank, backend))
+
+
+def _objects_behind(function: Callable[..., Any]) -> list[Any]:
+    """The instance of a bound method, or an object that is called: its state may change too."""
+    while isinstance(function, functools.partial) or hasattr(function, "__wrapped__"):
+        if isinstance(function, functools.partial):
+            bound = [o for arg in function.args if isinstance(arg, Static) for o in arg.objects]
+            return bound + _objects_behind(function.func)
+        if inspect.ismethod(function):
+            break
+        function = function.__wrapped__
+    instance = function.__self__ if inspect.ismethod(function) else function
+    if inspect.isroutine(instance) or isinstance(instance, Function):
+        return []
+    try:
+        return Static(instance).objects
+    except TypeError:  # it is not hashable
+        return [instance]
 
 
 def _as_traced(leaf: Any) -> Any:

@@ -1,21 +1,13 @@
 """`FUSER_DIST_CHECK`: ranks that should hold the same data do."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from fuser_dist.collectives.communicator import Intent
-from fuser_dist.errors import BackendError, RankError
+from fuser_dist.errors import RankError
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.session import Session
-
-
-def checks_replicas() -> bool:
-    given = os.environ.get("FUSER_DIST_CHECK") or "0"
-    if given not in ("0", "1"):
-        raise BackendError(f"FUSER_DIST_CHECK must be 0 or 1, got {given!r}")
-    return given == "1"
 
 
 def check_replicas(
@@ -23,7 +15,7 @@ def check_replicas(
 ) -> None:
     """Compares a call's numbers, and each shard that several ranks hold, bit for bit."""
     world = session.world
-    world.agree(intent)()
+    session.backend.agree(intent)
     told = world.network.allgather([_summary(session, value) for value in values])
     for name, summaries in zip(names, zip(*told, strict=True), strict=True):
         first: dict[Any, tuple[int, str]] = {}

@@ -2,7 +2,7 @@
 
 import os
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from fuser_dist.collectives.communicator import Communicator
 from fuser_dist.collectives.communicator import world as _world
@@ -16,7 +16,8 @@ class Session:
         self.world = world
         self.backend = open_backend(name, world)
         world.before_exit.append(self.backend.synchronize)
-        self.compiled: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+        self.compiled: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # a `PlanCache` each
+        self.pullbacks: WeakSet[Any] = WeakSet()
 
     def check_mesh(self, mesh: DeviceMesh | None, what: str) -> None:
         if mesh is not None and mesh.last_rank >= self.world.size:

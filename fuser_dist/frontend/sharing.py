@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.errors import ShapeError, ShardingError, TraceError, public
-from fuser_dist.frontend.array import ShardedArray, Storage, owned_index, owned_slices
+from fuser_dist.frontend.array import ShardedArray, owned_index, owned_slices, stored
 from fuser_dist.frontend.array_type import array_type, plain_type
 from fuser_dist.frontend.session import Session, current_session
 from fuser_dist.ir.dtypes import FLOAT8S, UINT8, as_dtype
@@ -19,7 +20,7 @@ from fuser_dist.mesh.spec import SpecLike, normalize_spec, parse_spec
 from fuser_dist.ops.arguments import as_shape
 from fuser_dist.ops.tensor_view import TensorView
 from fuser_dist.runtime.backend import Block
-from fuser_dist.runtime.foreign import is_array, on_host
+from fuser_dist.runtime.foreign import is_array, is_tensor, on_host
 
 
 def _checked(mesh: DeviceMesh, spec: SpecLike, shape: Shape) -> tuple[Session, Sharding]:
@@ -30,13 +31,12 @@ def _checked(mesh: DeviceMesh, spec: SpecLike, shape: Shape) -> tuple[Session, S
 
 def _wrapped(session: Session, block: Block, sharding: Sharding, spec: SpecLike) -> ShardedArray:
     own = array_type(sharding, block.dtype, normalize_spec(spec, sharding.shape), block.layout)
-    return ShardedArray(own, Storage(session, block.owner, block.base, block.writable))
+    return ShardedArray(own, stored(session, block))
 
 
 def replicated(session: Session, block: Block) -> ShardedArray:
     """An array that every rank has whole."""
-    storage = Storage(session, block.owner, block.base, block.writable)
-    return ShardedArray(plain_type(block.layout, block.dtype), storage)
+    return ShardedArray(plain_type(block.layout, block.dtype), stored(session, block))
 
 
 @public
@@ -78,7 +78,10 @@ def from_local(
             f"from_local: the part of rank {rank} of the shape {shape} with spec {spec} has the "
             f"shape {sharding.local_shape(rank)}, but local has {None if local is None else have}"
         )
-    return _wrapped(session, block, sharding, spec)
+    array = _wrapped(session, block, sharding, spec)
+    if is_tensor(local) and block.base <= local.data_ptr() < block.base + VECTOR_BYTES:
+        array.storage.share_with(local, is_source=True)
+    return array
 
 
 def _even_shape(local: Shape, mesh: DeviceMesh, spec: SpecLike) -> Shape:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,36 +12,26 @@ from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import WEAK_FLOAT, WEAK_INT, ArraySpec, ArrayType, plain_type
 from fuser_dist.frontend.session import Session
 from fuser_dist.frontend.sharing import replicated
+from fuser_dist.frontend.statics import Static as Static
 from fuser_dist.ir.dtypes import as_dtype
 from fuser_dist.ir.layout import Layout
 from fuser_dist.mesh.device_mesh import DeviceMesh
+from fuser_dist.ops.arguments import shown
 from fuser_dist.ops.tensor_view import TensorView, as_view
 from fuser_dist.runtime.backend import Block
 from fuser_dist.runtime.foreign import is_array, is_on_gpu, on_host
 
 
-@dataclass(frozen=True)
-class Static:
-    """A value that is part of the signature."""
-
-    value: Any
-    # Tells 1 from 1.0 and True, 0.0 from -0.0, and meshes by their names.
-    spelling: Hashable = field(init=False)
-
-    def __post_init__(self) -> None:
-        def spell(leaf: Any) -> Any:
-            return type(leaf), repr(leaf) if isinstance(leaf, float) else getattr(
-                leaf, "names", None
-            )
-
-        object.__setattr__(self, "spelling", trees.flatten(self.value, spell))
-
-    def __hash__(self) -> int:
-        return hash(trees.flatten(self.value, lambda leaf: leaf))
-
-
 def is_static(value: Any) -> bool:
-    return value is None or isinstance(value, bool | str | DeviceMesh | np.dtype | type)
+    plain = value is None or isinstance(value, bool | str | DeviceMesh | np.dtype | type)
+    return plain or trees.is_shape(value)
+
+
+def as_static(value: Any, name: str) -> Static:
+    try:
+        return Static(value)
+    except TypeError:
+        raise TraceError(f"the static argument {name} is not hashable: {value!r}") from None
 
 
 class Parameters:
@@ -73,7 +62,7 @@ class Parameters:
         self, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, dict[str, Any]]:
         def wrapped(name: str, value: Any) -> Any:
-            return Static(value) if name.partition("[")[0] in self.static else value
+            return as_static(value, name) if name.partition("[")[0] in self.static else value
 
         positional = tuple([wrapped(self.name_of(i), value) for i, value in enumerate(args)])
         return positional, {name: wrapped(name, value) for name, value in kwargs.items()}
@@ -87,9 +76,10 @@ class Arguments:
     """`key` is the tree of (args, kwargs) with an `ArrayType` or a `Static` for each leaf.
 
     `values` has the arrays and numbers. Without a session they are only described, for planning.
+    `objects` are those in the static arguments that may change between calls.
     """
 
-    __slots__ = ("args", "key", "kwargs", "parameters", "session", "values")
+    __slots__ = ("args", "key", "kwargs", "objects", "parameters", "session", "values")
 
     def __init__(
         self, parameters: Parameters, args: Any, kwargs: dict[str, Any], session: Session | None
@@ -98,6 +88,7 @@ class Arguments:
             args, kwargs = parameters.with_statics(args, kwargs)
         self.parameters, self.args, self.kwargs, self.session = parameters, args, kwargs, session
         self.values: list[Any] = []
+        self.objects: list[Any] = []
         parts: list[Hashable] = []
         try:
             for arg in args:
@@ -113,10 +104,14 @@ class Arguments:
     def _leaf(self, value: Any) -> ArrayType | Static:
         if type(value) is not ShardedArray:
             if isinstance(value, Static) or is_static(value):
-                return value if isinstance(value, Static) else Static(value)
+                static = value if isinstance(value, Static) else Static(value)
+                self.objects += static.objects
+                return static
             if isinstance(value, int | float) and not isinstance(value, np.generic):
                 if isinstance(value, int) and not -(2**63) <= value < 2**63:
-                    raise ShapeError(f"{self._name(value)} is {value}, which does not fit int64")
+                    raise ShapeError(
+                        f"{self._name(value)} is {shown(value)}, which does not fit int64"
+                    )
                 self.values.append(value)
                 return WEAK_FLOAT if isinstance(value, float) else WEAK_INT
             value = self._array(value)
@@ -139,7 +134,9 @@ class Arguments:
         try:
             if self.session is None:
                 return Described(value)
-            return replicated(self.session, self.session.backend.adopt(value))
+            array = replicated(self.session, self.session.backend.adopt(value))
+            array.storage.is_plain = True
+            return array
         except ShapeError as error:
             raise ShapeError(f"{self._name(value)}: {error.message}") from None
 
@@ -148,15 +145,6 @@ class Arguments:
 
     def _name(self, value: Any) -> str:
         return next(f"the argument {name}" for name, leaf in self.named() if leaf is value)
-
-    def check_hashable(self) -> None:
-        for name, leaf in self.named():
-            try:
-                hash(leaf) if isinstance(leaf, Static) else None
-            except TypeError:
-                raise TraceError(
-                    f"the static argument {name} is not hashable: {leaf.value!r}"
-                ) from None
 
 
 class Described:

@@ -24,6 +24,7 @@ from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import Spec, parse_spec
 from fuser_dist.ops.arguments import check_size
+from fuser_dist.ops.attending import with_portable_masks
 from fuser_dist.ops.hand_schedule import with_hand_schedules
 from fuser_dist.ops.placement import follow
 from fuser_dist.ops.tensor_view import TensorView, as_view
@@ -103,7 +104,7 @@ class Tracer(Trace):
         """`extra` inputs come last."""
         inputs = [*(view.tensor for view in self.inputs), *extra]
         fusion = self.finish(inputs, [view.tensor for view in outputs])
-        return lower(with_hand_schedules(self, fusion), overlap)
+        return lower(with_portable_masks(self, with_hand_schedules(self, fusion)), overlap)
 
     def schedules(self, outputs: Sequence[TensorView]) -> tuple[Schedule, ...]:
         return tuple(Schedule(view.reduced, self.domains.get(view.tensor)) for view in outputs)

@@ -11,18 +11,23 @@ from fuser_dist.errors import TraceError
 
 
 class Branch(NamedTuple):
-    kind: type
+    kind: Any  # its type; for a dict its keys' types, since 1, 1.0 and True are equal
     keys: tuple[Any, ...] | None  # of a dict
     children: tuple[Any, ...]
 
 
+def is_shape(value: Any) -> bool:
+    """A `torch.Size` is a tuple that holds only Python integers, and so is one leaf."""
+    return type(value).__name__ == "Size" and isinstance(value, tuple)
+
+
 def flatten(tree: Any, leaf: Callable[[Any], Hashable]) -> Hashable:
     """The structure, with what `leaf` gives in the place of each leaf."""
-    if isinstance(tree, (tuple, list)):
+    if isinstance(tree, (tuple, list)) and not is_shape(tree):
         return Branch(type(tree), None, tuple([flatten(child, leaf) for child in tree]))
     if isinstance(tree, dict):
         children = [flatten(tree[key], leaf) for key in sorted(tree, key=str)]
-        return Branch(dict, tuple(tree), tuple(children))
+        return Branch(tuple(map(type, tree)), tuple(tree), tuple(children))
     return leaf(tree)
 
 
@@ -39,7 +44,7 @@ def unflatten(structure: Any, leaf: Callable[[Any], Any]) -> Any:
 
 def named_leaves(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
     """Each leaf with the expression that reaches it, in the order of `flatten`."""
-    if isinstance(tree, tuple | list | dict):
+    if isinstance(tree, tuple | list | dict) and not is_shape(tree):
         for key in sorted(tree, key=str) if isinstance(tree, dict) else range(len(tree)):
             yield from named_leaves(tree[key], f"{name}[{key!r}]")
     else:

@@ -108,6 +108,7 @@ class Pullback:
         self._compiled, self._inputs = compiled, len(values)
         # All that backward reads, cotangents aside. Nothing else is kept alive.
         self.reads = saved + [values[i] for i in compiled.halves.used if i < len(values)]
+        compiled.forward.session.pullbacks.add(self)
         self._result = trees.tree_map(
             lambda x: Tensor(x.shape, x.dtype) if type(x) is ShardedArray else x, result
         )

@@ -193,6 +193,8 @@ class Op:
     scans: ClassVar[bool] = False  # whether a constrained op can take its axis a stretch at a time
     # Whether, of the ranks' parts of a pending sum, only one holds each value and the rest zeros.
     looks_up: ClassVar[bool] = False
+    # Whether it may raise a `FuserError` for the data of one rank. The others then raise it too.
+    can_fail: ClassVar[bool] = False
     ends_kernel: ClassVar[bool] = False  # its result is stored, and only later kernels read it
 
     @property

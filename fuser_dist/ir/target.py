@@ -84,6 +84,7 @@ class Target:
     multiprocessors: int = 132
     shared_bytes: int = 227 * 1024  # the most that one block can have
     rates: Rates = field(default_factory=current_rates, compare=False)
+    missing: frozenset[str] = frozenset()  # the libraries that failed to start
 
     @property
     def largest_cluster(self) -> int:

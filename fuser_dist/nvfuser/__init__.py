@@ -1,6 +1,7 @@
 """nvFuser's Python interface, on this project's IR, passes and backends. It needs PyTorch."""
 
 from fuser_dist.nvfuser import multidevice, ops, pytorch_utils
+from fuser_dist.nvfuser.cache import LruFusionCache
 from fuser_dist.nvfuser.definition import FusionDefinition
 from fuser_dist.nvfuser.dtensors import execute_with_dtensors
 from fuser_dist.nvfuser.enums import CommunicatorBackend, DataType, MemoryType, ParallelType
@@ -14,6 +15,7 @@ __all__ = [
     "Fusion",
     "FusionDefinition",
     "IterDomain",
+    "LruFusionCache",
     "MemoryType",
     "ParallelType",
     "PythonProfiler",

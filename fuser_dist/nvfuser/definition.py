@@ -1,6 +1,7 @@
 """`FusionDefinition`: a program's inputs and outputs, and the ways to run it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 from fuser_dist.errors import ShapeError, TraceError, public
@@ -12,6 +13,7 @@ from fuser_dist.nvfuser.multidevice import Sharding
 from fuser_dist.nvfuser.ops.shapes import slowest_first
 from fuser_dist.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from fuser_dist.nvfuser.tensor_view import TensorView, as_tensor
+from fuser_dist.nvfuser.transcript import recorded, source_of
 from fuser_dist.nvfuser.validation import validate
 from fuser_dist.nvfuser.values import Fusion, Output, Val, defining, type_of
 from fuser_dist.ops.arguments import as_axes, as_ints
@@ -40,6 +42,10 @@ class FusionDefinition:
     def __exit__(self, *error: object) -> None:
         defining.reset(self._defining)
 
+    def __repr__(self) -> str:
+        """Python source for `nvfuser_fusion(fd)`, which makes this definition again."""
+        return source_of(self.fusion)
+
     def define_tensor(self, *args: Any, **kwargs: Any) -> TensorView:
         """`(shape, contiguity=False, dtype=Float, is_cpu=False, stride_order=[])`, or
         `(sizes, strides, dtype=Float, static_sizes=False, is_cpu=False)`."""
@@ -49,6 +55,7 @@ class FusionDefinition:
             return self._from_strides(*args, **kwargs)
         return self._from_shape(*args, **kwargs)
 
+    @partial(recorded, name="fd.define_tensor")
     @public
     def _from_shape(
         self,
@@ -109,6 +116,7 @@ class FusionDefinition:
         dtype = torch_dtype_to_nvfuser_dtype(tensor.dtype)
         return self._from_strides(tensor.shape, tensor.stride(), dtype, static_sizes)
 
+    @partial(recorded, name="fd.define_scalar")
     @public
     def define_scalar(self, value: Any = None, dtype: DataType | None = None) -> Val:
         """A constant, or without a value an input."""
@@ -129,6 +137,7 @@ class FusionDefinition:
     def define_vector(self, size: int) -> list[Val]:
         return [self.define_scalar(DataType.Int) for _ in range(size)]
 
+    @partial(recorded, name="fd.add_output")
     @public
     def add_output(self, output: TensorView, alias_input: TensorView | None = None) -> None:
         if as_tensor(output, "add_output").fusion is not self.fusion:

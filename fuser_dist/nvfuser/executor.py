@@ -193,6 +193,9 @@ def _global_shape(tensor: TensorView, local: Sequence[int], by_rank: Any) -> tup
 
 
 def executor_of(fusion: Fusion) -> Executor:
+    twin = fusion.twin
+    if twin and (twin.fusion.edits, fusion.edits) == (twin.its_edits, twin.own_edits):
+        fusion = twin.fusion
     if fusion.executor is None or fusion.executor.edits != fusion.edits:
         fusion.executor = Executor(fusion)
     executor: Executor = fusion.executor

@@ -61,7 +61,7 @@ def placed_outputs(
             view.axis(chunks.axis).parallelize(ParallelType.Stream)
 
     results = []
-    for val, overwritten in fusion.results:
+    for val, overwritten in fusion.final_results():
         sharding = inference.shardings[tensors[val]]
         if overwritten is not None:
             target = inference.shardings[tensors[overwritten]]
@@ -74,6 +74,8 @@ def placed_outputs(
             sharding = target
         trace.line = val.line
         view = core.apply(Marker(), core.TensorView(pinned(new[tensors[val]], sharding)))
+        if overwritten is not None:
+            view = ops.astype(view, stored_as(overwritten.type))
         order = val.memory_order()
         if order != sorted(order) and (val.domains.chosen_allocation or not val.is_view):
             view.set_allocation_domain([view.axis(i) for i in order])

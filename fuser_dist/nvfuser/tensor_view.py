@@ -11,6 +11,7 @@ from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.nvfuser.axes import Axis
 from fuser_dist.nvfuser.enums import DataType, MemoryType, ParallelType, core_parallel_type
 from fuser_dist.nvfuser.rfactor import FirstStage
+from fuser_dist.nvfuser.transcript import query, recorded
 from fuser_dist.nvfuser.values import Fusion, Val, fusion_of, known, scalar, vals_in
 from fuser_dist.ops.arguments import as_axis
 
@@ -28,8 +29,9 @@ class IterDomain:
     """An axis of a tensor's logical or loop domain."""
 
     def __init__(self, tensor: "TensorView", axis: domains.IterDomain) -> None:
-        self.tensor, self.axis = tensor, axis
+        self.tensor, self.axis, self.fusion = tensor, axis, tensor.fusion
 
+    @recorded
     def parallelize(self, parallel_type: ParallelType) -> None:
         self.axis.parallelize(core_parallel_type(parallel_type))
         self.tensor.edited()
@@ -37,6 +39,7 @@ class IterDomain:
     def is_reduction(self) -> bool:
         return self.axis.is_reduction
 
+    @query
     def extent(self) -> Val:
         tensor, origin = self.tensor, self.axis.origin
         if origin is None:
@@ -94,12 +97,14 @@ class TensorView(Val):
     def ndim(self) -> int:
         return len(self.axes)
 
+    @query
     def size(self, dim: int) -> Val:
         axis = as_axis(dim, self.ndim, "size")
         result = Val(self.fusion, DataType.Index, lambda x: x.shape[axis], [self])
         result.constant = self.axes[axis].size
         return result
 
+    @query
     def shape(self) -> list[Val]:
         return [self.size(dim) for dim in range(self.ndim)]
 
@@ -112,6 +117,7 @@ class TensorView(Val):
         size: Val = self.operands[self.reduction.operand].size(self.reduction.axes[position])
         return size
 
+    @query
     def get_logical_domain(self) -> list[IterDomain]:
         shown = []
         for axis in self.domains.logical:
@@ -122,9 +128,11 @@ class TensorView(Val):
     def loop_axes_of(self, logical: domains.IterDomain) -> list[domains.IterDomain]:
         return [axis for axis in self.domains.loop if axis.roots()[0] is logical]
 
+    @query
     def get_loop_domain(self) -> list[IterDomain]:
         return [IterDomain(self, axis) for axis in self.domains.loop]
 
+    @query
     def axis(self, index: int) -> IterDomain:
         return IterDomain(self, self.domains.loop[self.domains.position(index)])
 
@@ -133,6 +141,7 @@ class TensorView(Val):
         self.fusion.edits += 1
         return self
 
+    @recorded
     def split(self, axis: int, factor: Any, inner_split: bool = True) -> Self:
         self.domains.split(axis, known(factor), inner_split)
         return self.edited()
@@ -143,14 +152,17 @@ class TensorView(Val):
     def outer_split(self, axis: int, factor: Any) -> Self:
         return self.split(axis, factor, False)
 
+    @recorded
     def merge(self, axis_o: int, axis_i: int) -> Self:
         self.domains.merge(axis_o, axis_i)
         return self.edited()
 
+    @recorded
     def reorder(self, old2new: Mapping[int, int]) -> Self:
         self.domains.reorder(old2new)
         return self.edited()
 
+    @recorded
     def swizzle1d(self, x: int, parallel_type: ParallelType) -> Self:
         """The order in which chunks are visited changes no value, and is left to the pipeline."""
         self.domains.position(x)
@@ -158,6 +170,7 @@ class TensorView(Val):
             raise ShardingError(f"swizzle1d takes mesh_x, mesh_y or mesh_z, got {parallel_type}")
         return self
 
+    @recorded
     def rfactor(self, axes: Sequence[int]) -> "TensorView":
         """Makes a producer that reduces those loop axes first.
 
@@ -195,6 +208,7 @@ class TensorView(Val):
         own.loop = [axis for axis in own.loop if axis not in listed]
         return producer
 
+    @recorded
     def set_allocation_domain(
         self, new_allocation_domain: Sequence[IterDomain], new_contiguity: Any
     ) -> None:
@@ -205,12 +219,14 @@ class TensorView(Val):
         self.domains.set_allocation(dict.fromkeys(axes))
         self.edited()
 
+    @recorded
     def set_device_mesh(self, mesh: DeviceMesh) -> None:
         if not isinstance(mesh, DeviceMesh):
             raise ShardingError(f"mesh must be a multidevice.DeviceMesh, got {mesh!r}")
         self.edited().mesh = mesh
         self.fusion.meshes.append(mesh)
 
+    @recorded
     def set_memory_type(self, memory_type: MemoryType) -> None:
         """Memory is planned automatically, so this changes nothing."""
         if not isinstance(memory_type, MemoryType):

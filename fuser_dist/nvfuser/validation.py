@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from fuser_dist import ops
 from fuser_dist.collectives.communicator import world
 from fuser_dist.errors import FuserError
 from fuser_dist.frontend.array import ShardedArray, owned_index
-from fuser_dist.nvfuser.enums import DataType
+from fuser_dist.nvfuser.enums import DataType, stored_as
 from fuser_dist.nvfuser.evaluate import evaluate
 from fuser_dist.nvfuser.executor import Executor, Result
 from fuser_dist.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
@@ -62,7 +63,12 @@ def _unsharded(executor: Executor, values: Sequence[Any]) -> list[np.ndarray]:
 
     def function(*given: Any) -> list[Any]:
         traced = replay(executor.fusion, dict(zip(executor.inputs, given, strict=True)))
-        return [traced[val] for val, overwritten in executor.fusion.results if overwritten is None]
+        pairs = zip(executor.fusion.results, executor.fusion.final_results(), strict=True)
+        return [
+            ops.astype(traced[final.value], stored_as(own.value.type))
+            for own, final in pairs
+            if own.overwrites is None
+        ]
 
     wholes = [x.gather() if isinstance(x, ShardedArray) else x for x in executor.arrays(values)]
     return evaluate(function, *wholes)

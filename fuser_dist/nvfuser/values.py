@@ -1,7 +1,9 @@
 """A definition as it is recorded: values whose sizes are not known yet, and how to trace each."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from fuser_dist.errors import ShapeError, TraceError, user_line
 from fuser_dist.frontend import trees
 from fuser_dist.mesh.device_mesh import DeviceMesh
-from fuser_dist.nvfuser.enums import DataType, stored_as
+from fuser_dist.nvfuser.enums import DataType, is_floating, stored_as
 from fuser_dist.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
 
 defining: ContextVar["Fusion | None"] = ContextVar("defining", default=None)
@@ -18,6 +20,14 @@ defining: ContextVar["Fusion | None"] = ContextVar("defining", default=None)
 class Output(NamedTuple):
     value: Any
     overwrites: Any  # an input, or None
+
+
+class Twin(NamedTuple):
+    """An equal definition, whose plans serve for as long as neither is edited again."""
+
+    fusion: "Fusion"
+    its_edits: int
+    own_edits: int
 
 
 class Fusion:
@@ -30,6 +40,9 @@ class Fusion:
         self.meshes: list[DeviceMesh] = []
         self.edits = 0  # so that an executor can tell that its plans are out of date
         self.executor: Any = None
+        self.twin: Twin | None = None
+        self.statements: list[Any] = []  # the transcript
+        self.transcribed = 0  # how many of the values it accounts for
         # An input of the executor's own, which is new on each call.
         self.seed = Val(self, DataType.Int)
 
@@ -38,6 +51,14 @@ class Fusion:
 
     def outputs(self) -> list[Any]:
         return [output.value for output in self.results]
+
+    def final_results(self) -> list[Output]:
+        """The results, where an input that is overwritten is returned with its new values."""
+        new = {target: value for value, target in self.results if target is not None}
+        return [
+            Output(new[value], value) if target is None and value in new else Output(value, target)
+            for value, target in self.results
+        ]
 
     def vals(self) -> list[Any]:
         return [value for value in self.values if value is not self.seed]
@@ -123,6 +144,23 @@ def type_of(value: Any, what: str) -> DataType:
     if not isinstance(value, bool | int | float | complex | np.generic):
         raise ShapeError(f"{what} takes values of the definition and numbers, got {value!r}")
     return torch_dtype_to_nvfuser_dtype(type(np.asarray(value).item()))
+
+
+def whole(values: Any, what: str) -> Any:
+    """As `static`, for sizes and positions. One computed from floating scalars is truncated."""
+
+    def truncated(value: Any) -> Any:
+        if not isinstance(value, Val) or value.is_tensor() or not is_floating(value.type):
+            return value
+        return scalar(partial(_truncated, what), [value], DataType.Index)
+
+    return static(trees.tree_map(truncated, values), what)
+
+
+def _truncated(what: str, number: float) -> int:
+    if not math.isfinite(number):
+        raise ShapeError(f"{what} is {number}")
+    return int(number)
 
 
 def static(values: Any, what: str) -> Any:

@@ -14,9 +14,12 @@ MOST_AXES = 32
 
 def as_int(value: Any, what: str) -> int:
     try:
-        return operator.index(value)
+        whole = operator.index(value)
     except TypeError:
         raise ShapeError(f"{what} must be an integer, got {value!r}") from None
+    if whole.bit_length() > 128:
+        raise ShapeError(f"{what} is {shown(whole)}, which does not fit int64")
+    return whole
 
 
 def as_ints(values: Any, what: str) -> tuple[int, ...]:
@@ -70,3 +73,9 @@ def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
 
 def replaced(values: Sequence[Any], position: int, value: Any) -> tuple[Any, ...]:
     return (*values[:position], value, *values[position + 1 :])
+
+
+def shown(number: Any) -> str:
+    """For a message. Python refuses to print an integer of thousands of digits."""
+    is_huge = isinstance(number, int) and number.bit_length() > 128
+    return f"an integer of {number.bit_length()} bits" if is_huge else str(number)

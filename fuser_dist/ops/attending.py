@@ -11,10 +11,10 @@ from fuser_dist.errors import ShapeError
 from fuser_dist.ir.digest import digest
 from fuser_dist.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType, compute_dtype
 from fuser_dist.ir.factors import Dim, Dims, Factor, Rule, Shape, dims
-from fuser_dist.ir.fusion import emit
+from fuser_dist.ir.fusion import Fusion, current_builder, emit, rewrite
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.library import LibraryOp
-from fuser_dist.ir.nodes import Op, Shard, Tensor, Type
+from fuser_dist.ir.nodes import Node, Op, Shard, Tensor, Type
 from fuser_dist.ir.target import Rates, Target
 from fuser_dist.ops import random, reduction
 from fuser_dist.ops.arguments import broadcast_shapes
@@ -24,6 +24,7 @@ from fuser_dist.ops.elementwise import exp, log, multiply, where
 from fuser_dist.ops.pointwise import astype, promoted, stop_gradient, widened
 from fuser_dist.ops.shape import broadcast_to, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, apply_all, as_view
+from fuser_dist.ops.trace import Trace, current_trace
 
 # Axes: batch, key head, query heads of one key head, query, key, and the two head sizes.
 _QUERY, _KEY, _VALUE, _RESULT, _SCORES = "bhgsd", "bhtd", "bhte", "bhgse", "bhgst"
@@ -31,6 +32,7 @@ _QUERY, _KEY, _VALUE, _RESULT, _SCORES = "bhgsd", "bhtd", "bhte", "bhgse", "bhgs
 _FLOPS_OF_A_DRAW = 300  # what dropout costs for each score
 # One block of threads walks all keys, so a few heads are no quicker than a full device.
 _QUERIES_OF_A_BLOCK, _BLOCKS_AT_ONCE = 64, 128
+_LARGEST_GRID, _LARGEST_SCALE = 65535, 16
 
 
 def _product(labels: str, a: TensorView, b: TensorView, wide: bool = False) -> TensorView:
@@ -87,6 +89,7 @@ class Attention(LibraryOp):
     dropout_p: float
     # Tells apart the streams and the shards of a library that numbers its own random draws.
     salt: tuple[int, ...] = field(default=(), repr=False)
+    portable: bool = False  # whether its dropout must draw the numbers that its composite does
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         q, _, v = inputs[:3]
@@ -138,6 +141,7 @@ class Attention(LibraryOp):
         self, cotangents: Sequence[Any], inputs: Any, outputs: Any
     ) -> Sequence[Any] | None:
         if cotangents[1] is not None:  # no library takes a cotangent of the log-sum-exp
+            current_trace().portable_masks.add(self.salt)
             return None
         backward = AttentionBackward(self.causal, self.scale, self.dropout_p, self.salt)
         grads = apply_all(backward, *inputs, *outputs, cotangents[0])
@@ -160,6 +164,14 @@ class Attention(LibraryOp):
             return "cuDNN needs head sizes that are multiples of 8, up to 128"
         if min(q.shape[2], k.shape[2]) < 2:
             return "cuDNN needs several queries and several keys"
+        if max(q.shape[:2]) > _LARGEST_GRID:
+            return f"cuDNN takes at most {_LARGEST_GRID} sequences, and as many heads"
+        if not 1e-30 < self.scale <= _LARGEST_SCALE:  # it scales after the mask and the maximum
+            return f"cuDNN needs a scale above 0 and up to {_LARGEST_SCALE}"
+        if random.drop_threshold(self.dropout_p) >> random.DROPOUT_BITS:
+            return "cuDNN needs a dropout_p below 1"
+        if self.portable:
+            return "a higher derivative must draw this dropout's mask, which cuDNN keeps to itself"
         return None
 
     def for_gpu(self, *inputs: Tensor) -> tuple[LibraryOp, Sequence[Tensor]]:
@@ -236,7 +248,7 @@ class AttentionBackward(Attention):
         return [dq.tensor, dk.tensor, dv.tensor]
 
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> None:
-        return None
+        current_trace().portable_masks.add(self.salt)
 
     def workspace(self, *inputs: Tensor) -> Sequence[Type]:
         """cuDNN sums the queries' gradient in float32, and keeps two numbers for each row.
@@ -245,6 +257,18 @@ class AttentionBackward(Attention):
         """
         *rows, size = inputs[0].shape
         return [((*rows, size + 4), FLOAT32)]
+
+
+def with_portable_masks(trace: Trace, fusion: Fusion) -> Fusion:
+    """Marks the attentions, forward and backward, whose dropout a composite repeats."""
+    salts = trace.portable_masks - {()}
+
+    def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
+        if isinstance(node.op, Attention) and node.op.salt in salts:
+            return current_builder().emit(replace(node.op, portable=True), *inputs)
+        return None
+
+    return rewrite(fusion, visit) if salts else fusion
 
 
 def attention(

@@ -1,6 +1,7 @@
 """Ops that make a tensor from nothing, or from positions."""
 
 import math
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,7 +20,7 @@ from fuser_dist.ir.nodes import Kind, Node, Op, Reader, Shard, Tensor, Type
 from fuser_dist.mesh.cuts import positions
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import SpecLike
-from fuser_dist.ops.arguments import as_int, as_shape
+from fuser_dist.ops.arguments import as_int, as_shape, shown
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view, is_number
 
 
@@ -124,9 +125,14 @@ def table(values: np.ndarray, axis: int = 0, ndim: int = 1) -> TensorView:
 
 def constant(value: Any, dtype: DType, shape: Shape = ()) -> TensorView:
     if dtype not in dtypes.FLOATS and isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise ShapeError(f"the number {value} does not fit int64")
+        raise ShapeError(f"{shown(value)} does not fit int64")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ShapeError(f"{shown(value)} does not fit float64")
     with np.errstate(all="ignore"):
-        exact = np.array(float(value) if dtype in dtypes.FLOATS else value).astype(dtype).item()
+        given = np.array(float(value) if dtype in dtypes.FLOATS else value)
+        exact = (
+            ops.pointwise.Cast(dtype).numpy(given) if dtype.kind in "iu" else given.astype(dtype)
+        ).item()
     return apply(Full(shape, dtype, exact))
 
 
@@ -176,6 +182,7 @@ def full(
     value = as_view(fill_value)
     if dtype is None:
         dtype = FLOAT32 if value.weak and value.dtype in dtypes.FLOATS else value.dtype
+    value = ops.ranges.fitting(value, as_dtype(dtype))
     return placed(ops.broadcast_to(ops.astype(value, dtype), as_shape(shape)), mesh, spec)
 
 
@@ -229,13 +236,18 @@ def arange(
     spec: SpecLike = None,
 ) -> TensorView:
     start, stop = (0, start) if stop is None else (start, stop)
+    for name, value in (("start", start), ("stop", stop), ("step", step)):
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            raise ShapeError(f"arange: {name} is {shown(value)}, which does not fit int64")
+        if not hasattr(value, "__float__") or not math.isfinite(value):
+            raise ShapeError(f"arange: {name} must be a finite number, got {value!r}")
     if float(step) == 0:
         raise ShapeError("arange: step must not be 0")
     if all(isinstance(value, int | np.integer) for value in (start, stop, step)):
-        count = len(range(int(start), int(stop), int(step)))
+        count = max(-((int(start) - int(stop)) // int(step)), 0)
         result = apply(Iota((count,), (int(step),), int(start)))
     else:
-        count = max(math.ceil((float(stop) - float(start)) / float(step)), 0)
+        count = math.ceil(min(max((float(stop) - float(start)) / float(step), 0), 2.0**63))
         result = ops.astype(iota((count,), 0), dtypes.FLOAT64) * float(step) + float(start)
         dtype = FLOAT32 if dtype is None else dtype
     return placed(result if dtype is None else ops.astype(result, dtype), mesh, spec)

@@ -1,5 +1,6 @@
 """The elementwise ops, one entry each: NumPy meaning, CUDA expression and gradient."""
 
+import builtins
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ _exact = partial(Function, takes="any", exact=True)
 _test = partial(Function, takes="any", gives_bool=True)
 _logical = partial(Function, takes="bool")
 _bitwise = partial(Function, takes="bits")
+_masking = partial(_bitwise, wraps=True)
 
 
 def _every_operand(node: Node) -> tuple[int, ...]:
@@ -35,7 +37,7 @@ def _every_operand(node: Node) -> tuple[int, ...]:
 
 
 add: Function = Function(
-    "add", np.add, "{0} + {1}", lambda g, y, a, b: (g, g), "any", linear=_every_operand
+    "add", np.add, "{0} + {1}", lambda g, y, a, b: (g, g), "any", linear=_every_operand, wraps=True
 )
 subtract: Function = Function(
     "subtract",
@@ -44,6 +46,7 @@ subtract: Function = Function(
     lambda g, y, a, b: (g, -g),
     "number",
     linear=_every_operand,
+    wraps=True,
 )
 multiply: Function = Function(
     "multiply",
@@ -52,6 +55,7 @@ multiply: Function = Function(
     lambda g, y, a, b: (g * b, g * a),
     "any",
     linear=scaled_operand(0, 1),
+    wraps=True,
 )
 divide: Function = Function(
     "divide",
@@ -180,9 +184,9 @@ logical_and = _logical("logical_and", np.logical_and, "{0} && {1}")
 logical_or = _logical("logical_or", np.logical_or, "{0} || {1}")
 logical_xor = _logical("logical_xor", np.logical_xor, "{0} != {1}")
 logical_not = _logical("logical_not", np.logical_not, "!{0}")
-bitwise_and = _bitwise("bitwise_and", np.bitwise_and, "{0} & {1}")
-bitwise_or = _bitwise("bitwise_or", np.bitwise_or, "{0} | {1}")
-bitwise_xor = _bitwise("bitwise_xor", np.bitwise_xor, "{0} ^ {1}")
+bitwise_and = _masking("bitwise_and", np.bitwise_and, "{0} & {1}")
+bitwise_or = _masking("bitwise_or", np.bitwise_or, "{0} | {1}")
+bitwise_xor = _masking("bitwise_xor", np.bitwise_xor, "{0} ^ {1}")
 bitwise_invert = _bitwise("bitwise_invert", np.invert, "invert({0})")
 bitwise_left_shift = _bitwise("bitwise_left_shift", np.left_shift, "shift_left({0}, {1})")
 bitwise_right_shift = _bitwise("bitwise_right_shift", np.right_shift, "shift_right({0}, {1})")
@@ -235,9 +239,19 @@ def where(condition: Operand, x1: Operand, x2: Operand) -> TensorView:
     return result
 
 
+def _drawn_in(bound: Operand, limit: int, of_numbers: Any, of_views: Function) -> Operand:
+    if isinstance(bound, TensorView) and bound.weak and bound.dtype == INT64:
+        return of_views(bound, limit)
+    return of_numbers(bound, limit) if type(bound) is int else bound
+
+
 def clip(x: Operand, min: Operand = None, max: Operand = None) -> TensorView:
     """The gradient passes where `x` is within the bounds, ends included."""
     result = as_view(x)
+    if result.dtype.kind in "iu" and result.dtype != INT64:
+        limits = np.iinfo(result.dtype)  # a bound beyond these binds nothing
+        min = _drawn_in(min, int(limits.min), builtins.max, maximum)
+        max = _drawn_in(max, int(limits.max), builtins.min, minimum)
     if min is not None:
         result = where(less(result, min) | isnan(min), min, result)
     if max is not None:
@@ -274,7 +288,7 @@ class NextAfter(Broadcasting):
         return reader.compute(call + "({0}, {1})", self.dtype, *self.operands(reader, node, index))
 
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
-        return [cotangents[0], None]
+        return [where(inputs[0] == inputs[1], 0, cotangents[0]), None]
 
 
 def nextafter(x1: Operand, x2: Operand) -> TensorView:

@@ -19,6 +19,7 @@ from fuser_dist.ops.arguments import as_axis, as_shape, broadcast_shapes, replac
 from fuser_dist.ops.creation import Iota, full, iota, table
 from fuser_dist.ops.elementwise import add, clip, where
 from fuser_dist.ops.pointwise import Broadcasting, astype, broadcast_index
+from fuser_dist.ops.ranges import fitting
 from fuser_dist.ops.reduction import UFUNCS
 from fuser_dist.ops.shape import broadcast_to, reshape
 from fuser_dist.ops.slicing import narrow, pad
@@ -31,6 +32,7 @@ _MOST_UNSORTED = 128  # values for one line of a scatter's result; more are sort
 class CheckIndex(Broadcasting):
     """Reports an index outside its axis. With `wrap`, negative ones count from the end."""
 
+    can_fail = True
     what: str
     extent: int
     wrap: bool
@@ -246,7 +248,7 @@ def _scatter_operands(
     x: TensorView, index: Operand, src: Operand, axis: int, what: str
 ) -> tuple[TensorView, TensorView]:
     """The index and the values, both with the extents of `x` off `axis`."""
-    index, src = as_view(index), astype(src, x.dtype)
+    index, src = as_view(index), astype(fitting(src, x.dtype), x.dtype)
     if src.ndim == 0:
         src = broadcast_to(src, index.shape)
     limits = replaced(x.shape, axis, index.shape[axis]) if index.ndim == x.ndim else ()
@@ -312,7 +314,7 @@ def dynamic_slice(x: Operand, starts: Any, sizes: Sequence[int]) -> TensorView:
 
 def dynamic_update_slice(x: Operand, update: Operand, starts: Any) -> TensorView:
     x = as_view(x)
-    spread = astype(update, x.dtype)
+    spread = astype(fitting(update, x.dtype), x.dtype)
     window, inside = spread.shape, as_view(True)
     for axis, start in enumerate(_starts(x, starts, window, "dynamic_update_slice")):
         if window[axis] < x.shape[axis]:

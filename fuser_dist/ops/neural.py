@@ -12,7 +12,17 @@ from fuser_dist.ir.nodes import Tensor
 from fuser_dist.ops import reduction as reduce
 from fuser_dist.ops.arguments import as_axis
 from fuser_dist.ops.creation import iota
-from fuser_dist.ops.elementwise import erf, exp, log, reciprocal, rsqrt, sigmoid, square, where
+from fuser_dist.ops.elementwise import (
+    erf,
+    exp,
+    log,
+    multiply,
+    reciprocal,
+    rsqrt,
+    sigmoid,
+    square,
+    where,
+)
 from fuser_dist.ops.indexing import as_index, checked, gather
 from fuser_dist.ops.pointwise import (
     Broadcasting,
@@ -22,6 +32,7 @@ from fuser_dist.ops.pointwise import (
     widened,
     with_gradient,
 )
+from fuser_dist.ops.ranges import within
 from fuser_dist.ops.shape import expand_dims, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view, is_number
 
@@ -143,6 +154,11 @@ def rms_norm(x: Operand, weight: Operand = None, eps: Operand = 1e-6) -> TensorV
     return _normalize(x, False, eps, "rms_norm", weight=weight)
 
 
+def _weighed(x: TensorView, weight: Operand) -> TensorView:
+    """With the weight 0, even an infinite term drops out."""
+    return multiply(where(weight == 0, 0, x), weight)
+
+
 def cross_entropy(
     logits: Operand,
     labels: Operand,
@@ -160,6 +176,7 @@ def cross_entropy(
         raise ShapeError(
             f"cross_entropy: reduction must be 'mean', 'sum' or 'none', got {reduction!r}"
         )
+    label_smoothing = within(label_smoothing, 0, 1, "cross_entropy: label_smoothing")
     smooths = not is_number(label_smoothing) or label_smoothing != 0
     x, classes = widened(logits), logits.shape[-1]
     labels = expand_dims(labels, -1)
@@ -170,7 +187,9 @@ def cross_entropy(
     log_total = log(reduce.sum(exp(x - top), -1, keepdims=True))
     gap = top - gather(x, labels, x.ndim - 1)
     mean_gap = reduce.mean(top - x, -1, keepdims=True)
-    mixed = (1 - label_smoothing) * gap + label_smoothing * mean_gap if smooths else gap
+    mixed = (
+        _weighed(gap, 1 - label_smoothing) + _weighed(mean_gap, label_smoothing) if smooths else gap
+    )
 
     def gradient(g: TensorView) -> list[TensorView]:
         target = astype(iota(x.shape, -1) == labels, x.dtype)

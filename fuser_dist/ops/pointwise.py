@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fuser_dist import ops
 from fuser_dist.errors import ShapeError, public
 from fuser_dist.ir import dtypes
 from fuser_dist.ir.dtypes import BOOL, FLOAT32, FLOATS, DType, as_dtype, compute_dtype
@@ -77,6 +78,7 @@ class Function:
     exact: bool = False  # jumps, so it must see half-precision operands as they would be stored
     linear: Callable[[Node], tuple[int, ...]] | None = None
     cost: int = 1
+    wraps: bool = False  # on integers, an operand out of range gives the right result, wrapped
 
     @public
     def __call__(self, *operands: Operand) -> TensorView:
@@ -94,6 +96,8 @@ class Function:
             raise ShapeError(f"{self.name} is not defined for {dtype.name}")
         elif self.gives_bool and dtype.kind in "iu" and not all(map(_fits(dtype), operands)):
             dtype = dtypes.INT64
+        if not self.wraps and not self.gives_bool:
+            operands = tuple(ops.ranges.fitting(x, dtype) for x in operands)
         # A scalar meets half precision unrounded, as in PyTorch, unless it is compared.
         wide = dtype if self.gives_bool else compute_dtype(dtype)
         scalars = [is_number(x) or (not x.shape and x.dtype != dtype) for x in operands]
@@ -181,11 +185,26 @@ class Cast(Broadcasting):
         return self.dtype
 
     def numpy(self, *arrays: np.ndarray) -> Any:
-        return arrays[0].astype(compute_dtype(self.dtype)).astype(self.dtype)
+        (x,) = arrays
+        if x.dtype.kind == "f" and self.dtype.kind in "iu":
+            limits = np.iinfo(self._whole)
+            fits = np.abs(x) < -float(limits.min)
+            x = np.where(
+                fits, np.where(fits, x, 0).astype(self._whole), self._whole.type(limits.min)
+            )
+        return x.astype(compute_dtype(self.dtype)).astype(self.dtype)
+
+    @property
+    def _whole(self) -> DType:
+        """A float is truncated to this, or else gives its lowest value, and then wraps."""
+        return dtypes.INT64 if self.dtype == dtypes.INT64 else dtypes.INT32
 
     def element(self, reader: Reader, node: Node, index: Sequence[Index]) -> Any:
-        value = reader.compute("{0}", self.dtype, *self.operands(reader, node, index))
-        return reader.rounded(value, self.dtype)
+        (value,) = self.operands(reader, node, index)
+        if node.inputs[0].dtype in FLOATS and self.dtype.kind in "iu":
+            bits = 8 * self._whole.itemsize
+            value = reader.compute(f"truncated<{bits}>({{0}})", self._whole, value)
+        return reader.rounded(reader.compute("{0}", self.dtype, value), self.dtype)
 
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
         return cotangents
@@ -301,4 +320,4 @@ def promoted(*operands: Operand) -> list[TensorView]:
     """The operands in their common dtype."""
     operands = tuple(x if is_number(x) else as_view(x) for x in operands)
     dtype = result_type(*operands)
-    return [convert(x, dtype) for x in operands]
+    return [convert(ops.ranges.fitting(x, dtype), dtype) for x in operands]

@@ -23,10 +23,11 @@ from fuser_dist.ir.index import Index
 from fuser_dist.ir.nodes import Node, Reader, Tensor
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import SpecLike
-from fuser_dist.ops.arguments import as_shape
+from fuser_dist.ops.arguments import as_shape, shown
 from fuser_dist.ops.creation import constant, flat_positions, placed
 from fuser_dist.ops.elementwise import cos, log, round, sqrt, where
 from fuser_dist.ops.pointwise import Broadcasting, astype
+from fuser_dist.ops.ranges import within
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
 from fuser_dist.ops.trace import current_trace
 
@@ -111,9 +112,10 @@ def drop_scale(p: float) -> float:
 
 def as_probability(p: Operand, what: str) -> TensorView | float:
     if isinstance(p, TensorView):
-        return as_view(p)
+        checked: TensorView = within(as_view(p), 0, 1, what)
+        return checked
     if not isinstance(p, int | float | np.number) or not 0 <= p <= 1:
-        raise ShapeError(f"{what} must lie between 0 and 1, got {p!r}")
+        raise ShapeError(f"{what} must lie between 0 and 1, got {shown(p)}")
     return float(p)
 
 

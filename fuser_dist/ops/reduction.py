@@ -15,7 +15,7 @@ from fuser_dist.ir.factors import Rule, Shape, dims
 from fuser_dist.ir.nodes import Kind, Node, Op, Shard, Tensor, Type
 from fuser_dist.ops.arguments import Axes, as_axes, as_axis
 from fuser_dist.ops.creation import Iota
-from fuser_dist.ops.elementwise import equal, isnan, sqrt, square, where
+from fuser_dist.ops.elementwise import equal, isinf, isnan, sign, sqrt, square, where
 from fuser_dist.ops.pointwise import Elementwise, Marker, astype, float_dtype, widened
 from fuser_dist.ops.shape import broadcast_to, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
@@ -79,9 +79,12 @@ class Reduce(Op):
         if self.combine == "sum":
             return [broadcast_to(g, x.shape)]
         if self.combine == "prod":
-            safe = where(x == 0, 1, x)
+            # Neither zeros nor infinities can be divided out again, so both are counted.
+            safe = where(x == 0, 1, where(isinf(x), sign(x), x))
             others = sum(x == 0, self.axes, keepdims=True) - (x == 0)
             rest = g * prod(safe, self.axes, keepdims=True) / safe
+            infinite = sum(isinf(x), self.axes, keepdims=True) - isinf(x)
+            rest = rest * where((infinite > 0) & (rest != 0), math.inf, 1.0)
             # Beside one other zero the gradient is 0, but it varies with that element.
             zeros = where(x == 0, x, 0)
             lone = rest * (sum(zeros, self.axes, keepdims=True) - zeros)
@@ -178,7 +181,10 @@ def var(x: Operand, axis: Axes = None, correction: float = 0, keepdims: bool = F
 def std(x: Operand, axis: Axes = None, correction: float = 0, keepdims: bool = False) -> TensorView:
     x = as_view(x)
     axes = as_axes(axis, x.ndim, "std")
-    return _finish(sqrt(_variance(x, axes, correction)), float_dtype(x), x, axes, keepdims)
+    variance = _variance(x, axes, correction)
+    # Equal elements are a minimum, so their gradient is 0, though that of the root is infinite.
+    root = where(variance == 0, 0, sqrt(where(variance == 0, 1, variance)))
+    return _finish(root, float_dtype(x), x, axes, keepdims)
 
 
 def _position_of(x: Operand, combine: str, axis: int | None, keepdims: bool) -> TensorView:

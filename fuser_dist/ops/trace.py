@@ -22,6 +22,8 @@ class Trace(Builder):
         super().__init__()
         self.capture = capture
         self.streams = itertools.count()
+        # The salts of attentions whose dropout mask a gradient draws again by ordinary ops.
+        self.portable_masks: set[tuple[int, ...]] = set()
         self.regions = itertools.count(1)
         self.loops = itertools.count()
         self.open_gradients = (

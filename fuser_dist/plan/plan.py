@@ -63,6 +63,11 @@ class RankPlan:
     def collectives(self) -> list[CollectiveSummary]:
         return list({id(own): own for own in self.summaries.values()}.values())
 
+    @cached_property
+    def can_fail(self) -> bool:
+        """Whether any rank checks indices or values. All ranks give the same answer."""
+        return any(node.op.can_fail for node in self.program.nodes)
+
     def collective_of(self, start: Start) -> CollectiveSummary:
         """The entry of `collectives`, by identity, to which a transfer belongs."""
         return self.summaries[start.transfer.origin]

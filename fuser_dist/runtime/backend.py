@@ -1,6 +1,6 @@
 """`Backend`: the memory and the executor of one rank."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +24,7 @@ class Block(NamedTuple):
     layout: Layout
     dtype: DType
     writable: bool = True
+    stream: Any = None  # of new memory, as in `Lent`
 
     @staticmethod
     def at(
@@ -43,6 +44,13 @@ class Block(NamedTuple):
         past = address % VECTOR_BYTES
         layout = Layout(shape, tuple([stride // size for stride in used]), past // size)
         return Block(owner, address - past, layout, dtype)
+
+
+class Lent(Protocol):
+    """Memory that several streams may use. Only the backend reads or changes its `stream`."""
+
+    owner: Any
+    stream: Any
 
 
 class Executable(Protocol):
@@ -70,6 +78,24 @@ class Backend(Protocol):
 
     def adopt(self, array: Any) -> Block:
         """An array of any library, copied only if it lies elsewhere."""
+
+    def copy(self, block: Block) -> Block:
+        """A copy with the same layout."""
+
+    def current_stream(self) -> Any:
+        """Where calls run and their results are made. Memory with this `stream` needs no claim."""
+
+    def claim(self, read: Iterable[Lent], written: Iterable[Lent] = ()) -> list[Any]:
+        """Orders the current stream after others that use this memory. Gives what to `hold`."""
+
+    def hold(self, owners: Sequence[Any]) -> None:
+        """Keeps memory from being reused until the current stream has done its work so far."""
+
+    def agree(self, intent: Intent) -> None:
+        """Waits for all work so far, and for all ranks. If one has met a fault, all raise it."""
+
+    def open_libraries(self, plan: RankPlan) -> bool:
+        """False if one that the plan calls cannot start. `target` then leaves it out."""
 
     def view(self, block: Block) -> Any:
         """A NumPy or CuPy array on the same memory."""

@@ -1,6 +1,7 @@
 """The choice between the `cpu` and the `cuda` backend."""
 
 import ctypes
+import os
 from functools import cache
 
 from fuser_dist.collectives.communicator import Communicator
@@ -20,6 +21,10 @@ def _gpu_is_visible() -> bool:
     return bool(driver.cuInit(0) == 0)
 
 
+# A forked child cannot use a GPU once its parent has, so it must ask again.
+os.register_at_fork(after_in_child=_gpu_is_visible.cache_clear)
+
+
 def backend_name(given: str | None, what: str = "FUSER_DIST_BACKEND") -> str:
     if not given:
         return "cuda" if _gpu_is_visible() else "cpu"
@@ -32,7 +37,9 @@ def open_backend(name: str, world: Communicator) -> Backend:
     if name == "cpu":
         return CpuBackend(world)
     if not _gpu_is_visible():
-        raise BackendError("the backend is 'cuda', but no GPU is visible")
+        raise BackendError(
+            "the backend is 'cuda', but no GPU is visible, or this is a forked child"
+        )
     try:  # it needs the optional CUDA packages
         from fuser_dist.runtime.cuda.backend import CudaBackend
     except ImportError as error:

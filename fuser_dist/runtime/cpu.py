@@ -4,27 +4,29 @@ import ctypes
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.collectives.communicator import Communicator, Intent
 from fuser_dist.collectives.host import start_on_host
 from fuser_dist.errors import FuserError
-from fuser_dist.ir.dtypes import NARROW_FLOATS, DType, compute_dtype
+from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.layout import Layout
-from fuser_dist.ir.nodes import Tensor
 from fuser_dist.ir.target import Target
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start, Step, Wait
 from fuser_dist.plan.timeline import transfer_bytes
 from fuser_dist.plan.transfer import Transfer
-from fuser_dist.runtime.backend import Block, Executable
+from fuser_dist.runtime.backend import Block, Executable, Lent
+from fuser_dist.runtime.evaluation import evaluate
 from fuser_dist.runtime.foreign import on_host
+from fuser_dist.runtime.nans import NanSearch, check_setting
 
 
 def array_at(base: int, layout: Layout, dtype: DType, owner: Any = None) -> np.ndarray:
@@ -63,6 +65,28 @@ class CpuBackend:
         array = on_host(array)
         block = Block.at(array, array.ctypes.data, array.shape, array.strides, array.dtype)
         return block._replace(writable=array.flags.writeable) if block else self.upload(array)
+
+    def copy(self, block: Block) -> Block:
+        low, high = (n * block.dtype.itemsize for n in block.layout.span)
+        start = low - low % VECTOR_BYTES
+        owner, address = self.allocate(high - start)
+        ctypes.memmove(address + low - start, block.base + low, high - low)
+        return Block(owner, address - start, block.layout, block.dtype)
+
+    def current_stream(self) -> None:
+        """There are no streams: all work is done when its call returns."""
+
+    def claim(self, read: Iterable[Lent], written: Iterable[Lent] = ()) -> list[Any]:
+        return []
+
+    def hold(self, owners: Sequence[Any]) -> None:
+        pass
+
+    def agree(self, intent: Intent) -> None:
+        self.world.agree(intent)()
+
+    def open_libraries(self, plan: RankPlan) -> bool:
+        return True
 
     def view(self, block: Block) -> np.ndarray:
         array = array_at(block.base, block.layout, block.dtype, block.owner)
@@ -112,6 +136,7 @@ class CpuExecutable:
         self.backend, self.plan, self.intent = backend, plan, intent
         self.number_inputs, self.link_seconds = number_inputs, backend.link_seconds
         self.constants = backend.upload(np.frombuffer(plan.memory.constants, np.uint8))
+        self.seeks_nans = check_setting() == "nan"
 
     def __call__(
         self, bases: list[int], numbers: list[Any], overwriting: Callable[[], None] | None
@@ -142,12 +167,14 @@ class CpuExecutable:
         # A pipeline may start a handover again, for the next microbatch, before it waits for it.
         flying: dict[Start, list[Callable[[], None]]] = defaultdict(list)
         failure: FuserError | None = None
+        nans = NanSearch(world.rank, lambda p: view(p).copy()) if self.seeks_nans else None
         link = 0.0  # when an emulated link is free again
         for step, slots in plan.replay(addresses):  # noqa: B007
             began = time.perf_counter()
             if isinstance(step, Kernel):
                 try:
-                    self.run_kernel(step, [view(place) for place in step.places])
+                    with nans.around(step) if nans else nullcontext():
+                        self.run_kernel(step, [view(place) for place in step.places])
                 except FuserError as error:
                     failure = failure or error  # the other ranks still need this one's messages
             elif not isinstance(step, Start):
@@ -164,43 +191,20 @@ class CpuExecutable:
                     flying[step].append(partial(_sleep_until, link))
             if backend.recording is not None:
                 backend.recording.append((step, began, time.perf_counter()))
-        if failure:
+        if plan.can_fail or nans:
+            world.raise_any(failure or (nans.found if nans else None))
+        elif failure:
             raise failure
         return memory[:-1]
 
     def run_kernel(self, kernel: Kernel, arrays: Sequence[np.ndarray]) -> None:
-        """As on a GPU, half precision is rounded only where it is stored or an op needs it."""
-        work = kernel.work
-        values = {t: _widened(x, t) for t, x in zip(work.inputs, arrays, strict=False)}
-        stored: dict[Tensor, np.ndarray] = {}
+        work, values = kernel.work, evaluate(kernel, arrays)
         with np.errstate(all="ignore"):
-            for node in kernel.nodes:
-                operands = [values[tensor] for tensor in node.inputs]
-                if node.op.exact:
-                    operands = list(map(_rounded, operands, node.inputs))
-                try:
-                    results = node.op.numpy(*operands)
-                except FuserError as error:
-                    error.line = node.line
-                    raise
-                results = results if isinstance(results, tuple) else (results,)
-                for tensor, result in zip(node.outputs, results, strict=True):
-                    values[tensor] = _widened(result, tensor)
-                    if tensor in work.outputs:
-                        stored[tensor] = values[tensor].astype(tensor.dtype)
-                        values[tensor] = _widened(stored[tensor], tensor)
-        for tensor, array in zip(work.outputs, arrays[len(work.inputs) :], strict=False):
-            array[...] = stored[tensor]
+            # All are copied first, since a result may be a view of what another overwrites.
+            results = [values[tensor].astype(tensor.dtype) for tensor in work.outputs]
+        for result, array in zip(results, arrays[len(work.inputs) :], strict=False):
+            array[...] = result
 
 
 def _sleep_until(deadline: float) -> None:
     time.sleep(max(deadline - time.perf_counter(), 0))
-
-
-def _widened(array: Any, tensor: Tensor) -> np.ndarray:
-    return np.asarray(array).astype(compute_dtype(tensor.dtype), copy=False)
-
-
-def _rounded(array: np.ndarray, tensor: Tensor) -> np.ndarray:
-    is_narrow = tensor.dtype in NARROW_FLOATS
-    return _widened(array.astype(tensor.dtype), tensor) if is_narrow else array

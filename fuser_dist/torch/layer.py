@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from fuser_dist.collectives.communicator import world
 from fuser_dist.errors import TraceError
 from fuser_dist.frontend import trees
-from fuser_dist.frontend.array import ShardedArray, Storage
+from fuser_dist.frontend.array import ShardedArray, Storage, stored
 from fuser_dist.frontend.array_type import ArrayType, array_type
 from fuser_dist.frontend.jit import Jitted
 from fuser_dist.frontend.session import Session, current_session
@@ -136,7 +136,7 @@ def _zeros(like: ArrayType) -> ShardedArray:
 def _zero(session: Session) -> Storage:
     block = session.backend.upload(np.zeros(2))
     session.backend.synchronize()  # it may be read on any stream
-    return Storage(session, block.owner, block.base)
+    return stored(session, block)
 
 
 def _gradient(array: ShardedArray | None, like: Any) -> Any:

@@ -68,7 +68,8 @@ def borrowed(
     key = place, kind, mesh, mesh and mesh.names, spec, shape
     known = _types.get(key)
     if known is not None:
-        return ShardedArray(known, Storage(session, tensor, address - past))
+        stream = session.backend.current_stream()
+        return ShardedArray(known, Storage(session, tensor, address - past, stream))
     if mesh is None:
         array = replicated(session, session.backend.adopt(tensor))
     else:

@@ -68,6 +68,15 @@ def profiled(fd, inputs):
     return outputs, [k.name for k in kernels if k.scheduler == "communication"]
 
 
+def rebuilt(fd):
+    """The definition that its `repr` makes."""
+    names = {"FusionDefinition": nvfuser.FusionDefinition}
+    exec(repr(fd), names)
+    with nvfuser.FusionDefinition() as again:
+        names["nvfuser_fusion"](again)
+    return again
+
+
 def execute(function, *wholes, d=None, static=False):
     """`function(fd, *inputs)` on whole tensors, with the first axis of the first one split over
     `d` ranks. Gives the whole outputs."""
@@ -85,7 +94,7 @@ def execute(function, *wholes, d=None, static=False):
         x if tv.mesh is None else multidevice.shard_tensor(x, tv)
         for x, tv in zip(wholes, inputs, strict=True)
     ]
-    outputs = fd.execute(shards)
+    outputs = rebuilt(fd).execute(shards)  # so that every op's spelling is tested too
     for output, result in zip(outputs, results, strict=True):
         assert output.ndim == result.ndim
         assert output.dtype == nvfuser.pytorch_utils.nvfuser_dtype_to_torch_dtype(result.dtype())

@@ -3,6 +3,12 @@ template <typename T> DEVICE constexpr bool is_float(T) { return T(0.5) != T(1) 
 template <typename T> DEVICE float as_float(T x) { return float(x); }
 DEVICE double as_float(double x) { return x; }
 
+// A float that does not fit gives the lowest integer, where the hardware would give the nearest.
+template <int BITS, typename T> DEVICE auto truncated(T x) {
+  if constexpr (BITS == 32) return fabs(x) < T(0x1p31) ? int(x) : -0x7fffffff - 1;
+  else return fabs(x) < T(0x1p63) ? int64(x) : -int64(0x7fffffffffffffff) - 1;
+}
+
 struct Sum { template <typename T> DEVICE T of(T a, T b) { return a + b; } };
 struct Prod { template <typename T> DEVICE T of(T a, T b) { return a * b; } };
 struct Min { template <typename T> DEVICE T of(T a, T b) { return a < b || a != a ? a : b; } };
@@ -24,8 +30,12 @@ template <typename T> DEVICE T log_add_exp(T a, T b) {
 
 template <typename T> DEVICE T floor_mod(T a, T b) {
   T rest;
-  if constexpr (is_float(T())) rest = fmod(a, b);
-  else rest = b == 0 || (b < 0 && b == T(-1)) ? 0 : a % b;
+  if constexpr (is_float(T())) {
+    rest = fmod(a, b);
+    if (rest == 0) return copysign(rest, b);
+  } else {
+    rest = b == 0 || (b < 0 && b == T(-1)) ? 0 : a % b;
+  }
   return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
 }
 
@@ -33,7 +43,8 @@ template <typename T> DEVICE T floor_div(T a, T b) {
   if constexpr (is_float(T())) {
     if (b == 0) return a / b;
     const T rest = fmod(a, b);
-    return rint((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
+    const T whole = rint((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
+    return whole == 0 ? copysign(whole, a / b) : whole;
   } else {
     if (b == 0 || (b < 0 && b == T(-1))) return T(uint64(a) * uint64(b));
     return a / b - (a % b != 0 && (a < 0) != (b < 0));

@@ -53,6 +53,8 @@ def expected_offer(node: Node, around: Surroundings) -> Offer | None:
 def _own_offer(node: Node, around: Surroundings) -> Offer | str:
     assert isinstance(node.op, LibraryOp)
     on_gpu = around.target.backend != "cpu"
+    if node.op.library in around.target.missing:
+        return f"{node.op.library} failed to start"
     if on_gpu and (refusal := node.op.refusal(around.target, *node.inputs)):
         return refusal
 

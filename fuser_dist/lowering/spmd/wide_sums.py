@@ -82,7 +82,7 @@ class _Widener(Rewriter):
             pairs = zip(node.inputs, inputs, strict=True)
             inputs = [self.wide.get(old) or self._to_float32(new) for old, new in pairs]
         made = self.emit(node.op.in_float32(), *inputs, shardings=[t.placed for t in node.outputs])
-        results = []
+        results: list[Tensor] = []
         for old, new in zip(node.outputs, made, strict=True):
             if carries or old in self.starts:
                 self.wide[old] = self._to_float32(new)

@@ -10,6 +10,7 @@ from fuser_dist.nvfuser.ops.indexing import (
     gather,
     index_select,
     scatter,
+    select,
     take_along_axis,
 )
 from fuser_dist.nvfuser.ops.pointwise import (
@@ -61,8 +62,13 @@ from fuser_dist.nvfuser.ops.shapes import (
     stride_order,
     triu,
 )
+from fuser_dist.nvfuser.transcript import recorded
 
 globals().update(ELEMENTWISE)
 globals().update(
-    {name: public(op) for name, op in globals().items() if inspect.isfunction(op) and op != public}
+    {
+        name: recorded(public(op), f"fd.ops.{name}")
+        for name, op in globals().items()
+        if inspect.isfunction(op) and op not in (public, recorded)
+    }
 )

@@ -13,14 +13,14 @@ from fuser_dist.nvfuser.axes import sized, unexpanded
 from fuser_dist.nvfuser.enums import DataType, is_floating, stored_as
 from fuser_dist.nvfuser.inference import lying_as
 from fuser_dist.nvfuser.tensor_view import TensorView, as_tensor, record
-from fuser_dist.nvfuser.values import fusion_of, static
+from fuser_dist.nvfuser.values import fusion_of, whole
 from fuser_dist.ops.pointwise import convert
 from fuser_dist.ops.tensor_view import as_view, is_number
 from fuser_dist.ops.trace import current_trace
 
 
 def full(shape: Any, fill_value: Any, dtype: DataType) -> TensorView:
-    sizes, stored = static(shape, "full: shape"), stored_as(dtype)
+    sizes, stored = whole(shape, "full: shape"), stored_as(dtype)
     return record(
         lambda extents, value: ops.full(extents, value, stored),
         [sizes, fill_value],
@@ -39,7 +39,8 @@ def iota(
         steps = steps if stride is None else steps * convert(stride, wide)
         return steps if first is None else steps + convert(first, wide)
 
-    return record(compute, [static(length, "iota: length"), start, step], dtype, [sized(length)])
+    length = whole(length, "iota: length")
+    return record(compute, [length, start, step], dtype, [sized(length)])
 
 
 def own_seed(operands: Sequence[Any]) -> list[Any]:
@@ -84,7 +85,7 @@ def _random(
         raise ShapeError(f"random numbers need a floating dtype, got {dtype}")
     if (seed is None) != (offset is None):
         raise ShapeError("rng_seed and rng_offset must be given together")
-    sizes = static(shape, "shape")
+    sizes = whole(shape, "shape")
     return record(
         lambda extents, key, *limits: draw(extents, key_of(*key), *limits, stored_as(dtype)),
         [sizes, own_seed([a, b, sizes]) if seed is None else [seed, offset], a, b],

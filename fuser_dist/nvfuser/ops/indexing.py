@@ -68,6 +68,21 @@ def index_select(arg: TensorView, index: TensorView, dim: int) -> TensorView:
     )
 
 
+def select(arg: TensorView, index: Any, dim: int) -> TensorView:
+    """`arg` at one position of `dim`, without that axis. A negative index counts from the end."""
+    axis = as_axis(dim, as_tensor(arg, "select").ndim, "select")
+    if isinstance(index, TensorView) and index.ndim:
+        raise ShapeError(f"select: the index must be a scalar, got {index}")
+    axes = arg.axes[:axis] + arg.axes[axis + 1 :]
+    return record(
+        lambda x, i: x[(slice(None),) * axis + (i,)],
+        [arg, index],
+        arg.type,
+        axes,
+        copies_mesh=False,
+    )
+
+
 def scatter(arg: TensorView, index: TensorView, src: Any, dim: int) -> TensorView:
     axis = _checked_axis(arg, index, dim, "scatter")
     return record(

@@ -162,10 +162,10 @@ def argsort(
     arg: TensorView, dim: int, descending: bool = False, stable: bool = False
 ) -> TensorView:
     """It is always stable."""
-    axis = as_axis(dim, as_tensor(arg, "argsort").ndim, "argsort")
+    axis = as_axis(dim, builtins.max(as_tensor(arg, "argsort").ndim, 1), "argsort")
     check_signed(arg.type, "argsort")
     return record(
-        lambda x: lying_as(ops.argsort(x, axis, descending), x),
+        lambda x: lying_as(ops.argsort(x, axis, descending), x) if x.ndim else ops.zeros_like(x),
         [arg],
         DataType.Int,
         unexpanded(arg.axes),

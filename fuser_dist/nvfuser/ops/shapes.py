@@ -12,7 +12,7 @@ from fuser_dist.nvfuser.axes import ONE, Axis, first_of, joint_axes, sized, unex
 from fuser_dist.nvfuser.enums import stored_as
 from fuser_dist.nvfuser.ops.pointwise import promoted_type, set
 from fuser_dist.nvfuser.tensor_view import TensorView, as_tensor, record
-from fuser_dist.nvfuser.values import Val, known, static
+from fuser_dist.nvfuser.values import Val, known, static, whole
 from fuser_dist.ops.arguments import as_axes, as_axis, as_ints, replaced
 
 
@@ -35,7 +35,7 @@ def broadcast(arg: TensorView, is_broadcast_dim: Sequence[bool]) -> TensorView:
 
 def _expanded(arg: TensorView, shape: Any, places: Sequence[int], what: str) -> TensorView:
     """`arg` with its axes at `places` of a result of `shape`, where -1 keeps a size."""
-    sizes, given = static(shape, f"{what}: shape"), [ONE] * len(shape)
+    sizes, given = whole(shape, f"{what}: shape"), [ONE] * len(shape)
     for place, axis in zip(places, arg.axes, strict=True):
         given[place] = axis
     axes = []
@@ -73,7 +73,7 @@ def expand(arg: TensorView, shape: Any) -> TensorView:
 
 
 def reshape(arg: TensorView, new_shape: Any) -> TensorView:
-    sizes = static(new_shape, "reshape: new_shape")
+    sizes = whole(new_shape, "reshape: new_shape")
     old, new = [axis.size for axis in as_tensor(arg, "reshape").axes], list(map(known, sizes))
     if new.count(-1) == 1 and all(old + new):
         new[new.index(-1)] = math.prod(filter(None, old)) // -math.prod(new)
@@ -125,7 +125,7 @@ def slice(
     steps = [1] * as_tensor(arg, "slice").ndim if strides is None else strides
     if not len(start_indices) == len(end_indices) == len(steps) == arg.ndim:
         raise ShapeError(f"slice: starts, ends and strides need one entry for each axis of {arg}")
-    ranges = static(list(zip(start_indices, end_indices, steps, strict=True)), "slice: an index")
+    ranges = whole(list(zip(start_indices, end_indices, steps, strict=True)), "slice: an index")
     axes = []
     for axis, given in zip(arg.axes, ranges, strict=True):
         ends = list(map(known, given))
@@ -159,7 +159,7 @@ def cat(tensors: Sequence[TensorView], dim: int = 0, manual_padding: bool = Fals
 
 def pad(arg: TensorView, pad_widths: Any, value: Any = None) -> TensorView:
     """A negative width crops."""
-    widths = static(pad_widths, "pad: pad_widths")
+    widths = whole(pad_widths, "pad: pad_widths")
     if len(widths) % 2 or len(widths) > 2 * as_tensor(arg, "pad").ndim:
         raise ShapeError(
             f"pad: pad_widths {pad_widths} must be at most one pair for each axis of {arg}"

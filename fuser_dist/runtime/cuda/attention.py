@@ -4,15 +4,19 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, cast
 
-import cudnn
-
+from fuser_dist.collectives.communicator import world
+from fuser_dist.errors import warn
 from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
 from fuser_dist.ir.target import Target
 from fuser_dist.ops.attending import Attention
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.steps import Kernel
 from fuser_dist.runtime.cuda.releases import owned
+from fuser_dist.runtime.cuda_libraries import check_one_runtime, load_cudnn
 
+cudnn = load_cudnn()
+# Before 9.15.1, backward copies a length from host memory that is gone when a graph replays it.
+_REPLAYS_ANY_KEYS, _KEYS_OF_A_TILE = 91501, 128
 _TYPES = {
     FLOAT16: cudnn.data_type.HALF,
     BFLOAT16: cudnn.data_type.BFLOAT16,
@@ -25,16 +29,28 @@ class Attentions:
     """One device's handle, and the graphs built so far."""
 
     def __init__(self, target: Target) -> None:
+        check_one_runtime()
         self.handle = owned(self, cudnn.create_handle(), cudnn.destroy_handle)
         self._graphs: weakref.WeakValueDictionary[Any, _Graph] = weakref.WeakValueDictionary()
 
     def prepare(self, kernel: Kernel) -> "AttentionCall":
         op = cast(Attention, kernel.call)
-        key = op, *((place.layout[:2], place.dtype) for place in kernel.places)
+        # Backward adds with atomics unless told otherwise, and replicas would then drift apart.
+        repeatable = op.is_backward and op.replicated and world().size > 1
+        key = op, repeatable, *((place.layout[:2], place.dtype) for place in kernel.places)
         graph = self._graphs.get(key)
         if graph is None:
-            graph = self._graphs[key] = _Graph(self, op, kernel)
+            graph = self._graphs[key] = self._build(op, kernel, repeatable)
         return AttentionCall(graph, kernel)
+
+    def _build(self, op: Attention, kernel: Kernel, repeatable: bool) -> "_Graph":
+        try:
+            return _Graph(self, op, kernel, repeatable)
+        except cudnn.cudnnGraphNotSupportedError as error:
+            if not repeatable:
+                raise
+            warn(f"replicas of this gradient may differ in their last bits: {error}", kernel.line)
+            return _Graph(self, op, kernel, repeatable=False)
 
 
 def _geometry(place: Place) -> tuple[list[int], list[int]]:
@@ -52,7 +68,7 @@ def _geometry(place: Place) -> tuple[list[int], list[int]]:
 class _Graph:
     """A tensor's number is its position among the kernel's places, plus one."""
 
-    def __init__(self, owner: Attentions, op: Attention, kernel: Kernel) -> None:
+    def __init__(self, owner: Attentions, op: Attention, kernel: Kernel, repeatable: bool) -> None:
         self.owner = owner
         graph = self.graph = cudnn.pygraph(
             io_data_type=_TYPES[kernel.reads[0].dtype],
@@ -70,6 +86,7 @@ class _Graph:
             options["dropout"] = (op.dropout_p, *rest[:2])
         if op.is_backward:
             result, log_total, cotangent = rest[-3:]
+            options["use_deterministic_algorithm"] = repeatable
             outputs = graph.sdpa_backward(q, k, v, result, cotangent, log_total, **options)
         else:
             outputs = graph.sdpa(q, k, v, generate_stats=True, **options)
@@ -91,6 +108,11 @@ class AttentionCall:
         )
         if self._planned:
             self.workspace_bytes = 0
+        keys, is_backward = kernel.reads[1].layout.shape[2], len(kernel.writes) == 3
+        if is_backward and keys % _KEYS_OF_A_TILE and cudnn.backend_version() < _REPLAYS_ANY_KEYS:
+            self.spoils_graphs = (
+                f"attention's backward over {keys} keys needs cuDNN 9.15.1 for that"
+            )
 
     def __call__(self, slots: Sequence[int], workspace: int, stream: int) -> None:
         handle = self._graph.owner.handle

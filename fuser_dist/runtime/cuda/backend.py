@@ -1,23 +1,27 @@
 """`CudaBackend`: the `cuda` backend, which moves arrays to and from a GPU and loads plans."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import cupy
 import numpy as np
 
+from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.collectives.communicator import Intent
-from fuser_dist.errors import BackendError
+from fuser_dist.errors import BackendError, warn
 from fuser_dist.ir.dtypes import as_dtype
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Step
-from fuser_dist.runtime.backend import Block, Executable
-from fuser_dist.runtime.cpu import array_at
+from fuser_dist.runtime.backend import Block, Executable, Lent
+from fuser_dist.runtime.cuda.captures import capture_on
 from fuser_dist.runtime.cuda.executable import CudaExecutable
 from fuser_dist.runtime.cuda.gpu import Gpu
+from fuser_dist.runtime.cuda.libraries import OPTIONAL
 from fuser_dist.runtime.cuda.stopwatch import Stopwatch
+from fuser_dist.runtime.cuda.streams import current_stream, is_capturing
 from fuser_dist.runtime.cuda.transports import copy
 from fuser_dist.runtime.foreign import as_bits, detached, is_on_gpu, on_host
 
@@ -39,30 +43,54 @@ class CudaBackend(Gpu):
             raise BackendError(
                 f"the array is on GPU {array.device.id}, but this rank uses GPU {self.device}"
             )
-        return Block.at(array, array.data.ptr, array.shape, array.strides, dtype) or self.upload(
-            array.get()
-        )
+        block = Block.at(array, array.data.ptr, array.shape, array.strides, dtype)
+        return block._replace(stream=self.streams.foreign()) if block else self.upload(array.get())
+
+    def copy(self, block: Block) -> Block:
+        low, high = (n * block.dtype.itemsize for n in block.layout.span)
+        start, stream = low - low % VECTOR_BYTES, current_stream()
+        take = capture_on(stream).allocate if is_capturing(stream) else cupy.cuda.alloc
+        owner, address = self.allocate(high - start, take)
+        copy(address + low - start, block.base + low, high - low, stream.ptr)
+        if stream.ptr and not is_capturing(stream):
+            self.hold([block.owner])
+        return Block(owner, address - start, block.layout, block.dtype, stream=stream)
+
+    current_stream = staticmethod(current_stream)
+
+    def claim(self, read: Iterable[Lent], written: Iterable[Lent] = ()) -> list[Any]:
+        return self.streams.claim(read, written)
+
+    def hold(self, owners: Sequence[Any]) -> None:
+        self.streams.hold(owners)
+
+    def agree(self, intent: Intent) -> None:
+        self.wait()
+        self.world.agree(intent, 0, self.reports.has_any(), self.take_fault)()
 
     def view(self, block: Block) -> Any:
-        if self.unchecked:
+        if self.reports.are_due and not is_capturing(current_stream()):
             self.synchronize()
         return self.array(block)
 
     def download(self, block: Block) -> np.ndarray:
-        self.synchronize()
-        low, high = block.layout.span
-        held, size = np.empty(high - low, block.dtype), block.dtype.itemsize
-        copy(
-            held.ctypes.data,
-            block.base + low * size,
-            held.nbytes,
-            cupy.cuda.get_current_stream().ptr,
-        )
-        if block.layout.is_dense:
-            return held.reshape(block.layout.shape)
-        return np.array(
-            array_at(held.ctypes.data - low * size, block.layout, block.dtype), order="C"
-        )
+        self.wait(for_all=False)
+        if self.reports.are_due or self.reports.words[0]:  # a user's graph may have run a check
+            self.synchronize()
+        return self.read(block)
+
+    def open_libraries(self, plan: RankPlan) -> bool:
+        for kernel in plan.kernels:
+            if kernel.call and kernel.call.library in OPTIONAL:
+                name = kernel.call.library
+                try:
+                    self.libraries.open(name)
+                except Exception as error:  # a broken library may raise anything
+                    cause = getattr(error, "message", error)
+                    warn(f"{name} cannot start, so slower kernels stand in: {cause}", kernel.line)
+                    self.target = replace(self.target, missing=self.target.missing | {name})
+                    return False
+        return True
 
     def load(self, plan: RankPlan, intent: Intent, number_inputs: Sequence[int]) -> Executable:
         return CudaExecutable(self, plan, intent, number_inputs)

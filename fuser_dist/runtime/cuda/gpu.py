@@ -1,8 +1,7 @@
 """`Gpu`: one rank's device, with its memory, its streams and its libraries."""
 
-import ctypes
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -12,16 +11,18 @@ import numpy as np
 from cupy.cuda import nvtx, runtime
 
 from fuser_dist.collectives.communicator import Communicator
-from fuser_dist.errors import BackendError
+from fuser_dist.errors import BackendError, FuserError
 from fuser_dist.ir.dtypes import FLOAT8S, UINT8
-from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Target
 from fuser_dist.plan.steps import Kernel, Step, step_name
 from fuser_dist.runtime.backend import Block
+from fuser_dist.runtime.cpu import array_at
 from fuser_dist.runtime.cuda.driver import call
 from fuser_dist.runtime.cuda.kernels import Functions
 from fuser_dist.runtime.cuda.libraries import Libraries
+from fuser_dist.runtime.cuda.reports import Reports
 from fuser_dist.runtime.cuda.stopwatch import Occupier
+from fuser_dist.runtime.cuda.streams import Streams, current_stream, is_capturing
 from fuser_dist.runtime.cuda.transports import (
     LeftOut,
     LinkSeconds,
@@ -57,20 +58,15 @@ class Gpu:
         self.link_seconds: LinkSeconds | None = None
         self.recording: list[tuple[Step, Any, Any]] | None = None
 
-        # Kernels write a check's number and the bad index here, straight into host memory.
-        self._pinned = cupy.cuda.alloc_pinned_memory(16)
-        self.bad_index = (ctypes.c_int64 * 2).from_address(self._pinned.ptr)
-        self.bad_index[0] = 0
-        self.unchecked = False  # whether such a kernel may still be running
-        self._checks: dict[tuple[Any, str], int] = {}
+        self.reports, self.streams = Reports(world.size), Streams()
 
     @cached_property
     def is_shared(self) -> bool:
         """Every rank must ask for this at the same point, the first time."""
-        identity = [
-            self._facts[name] for name in ("uuid", "pciDomainID", "pciBusID", "pciDeviceID")
-        ]
-        gpus = self.world.network.allgather(tuple(identity))
+        # CuPy's own UUID ends at its first zero byte, and hosts have the same PCI addresses.
+        uuid = bytes(call("cuDeviceGetUuid", call("cuDeviceGet", self.device)).bytes)
+        place = [self._facts[name] for name in ("pciDomainID", "pciBusID", "pciDeviceID")]
+        gpus = self.world.network.allgather((uuid, *place))
         return len(set(gpus)) < len(gpus)
 
     @cached_property
@@ -93,15 +89,11 @@ class Gpu:
             raise BackendError(f"NCCL failed to start: {error}") from error
         return self._transport
 
-    def report(self, node: Node) -> list[int]:
-        number = self._checks.setdefault((node.op, node.line), len(self._checks) + 1)
-        return [self._pinned.ptr, number]
-
-    def allocate(self, nbytes: int) -> tuple[Any, int]:
+    def allocate(self, nbytes: int, take: Callable[[int], Any] = _alloc) -> tuple[Any, int]:
         if not nbytes:
             return None, 0
         try:
-            memory = _alloc(nbytes)
+            memory = take(nbytes)
         except MemoryError:
             free, total = runtime.memGetInfo()
             raise BackendError(
@@ -111,11 +103,24 @@ class Gpu:
 
     def upload(self, array: np.ndarray) -> Block:
         dense = np.array(array, order="C")  # never pinned, so the copy below takes it at once
+        stream = current_stream()
+        if dense.nbytes and is_capturing(stream):  # a replay would copy from freed memory
+            raise BackendError("inside your own CUDA graph, arrays must already be on the GPU")
         owner, address = self.allocate(dense.nbytes)
-        copy(address, dense.ctypes.data, dense.nbytes, cupy.cuda.get_current_stream().ptr)
+        copy(address, dense.ctypes.data, dense.nbytes, stream.ptr)
         block = Block.at(owner, address, dense.shape, dense.strides, dense.dtype)
         assert block is not None
-        return block
+        return block._replace(stream=stream)
+
+    def read(self, block: Block) -> np.ndarray:
+        """A dense copy on the host, after the current stream's work so far."""
+        low, high = block.layout.span
+        held, size = np.empty(high - low, block.dtype), block.dtype.itemsize
+        copy(held.ctypes.data, block.base + low * size, held.nbytes, current_stream().ptr)
+        if block.layout.is_dense:
+            return held.reshape(block.layout.shape)
+        spread = array_at(held.ctypes.data - low * size, block.layout, block.dtype)
+        return np.array(spread, order="C")
 
     def array(self, block: Block) -> Any:
         """A CuPy array on the same memory. CuPy has no 8-bit floats, so it gets their bytes."""
@@ -130,23 +135,28 @@ class Gpu:
         first = cupy.cuda.MemoryPointer(memory, (layout.offset - low) * size)
         return cupy.ndarray(layout.shape, dtype, first, tuple(s * size for s in layout.strides))
 
-    def synchronize(self) -> None:
+    def wait(self, for_all: bool = True) -> None:
+        """For the current stream, and `for_all` that calls have run on."""
         try:
             with self.world.waiting("the GPU"):
-                # Not the whole device: that would break a capture on another thread.
-                cupy.cuda.get_current_stream().synchronize()
-                self.transfer_stream.synchronize()
-                self.handover_stream.synchronize()
+                current_stream().synchronize()
+                if for_all:
+                    self.streams.wait_for_all()
+                    self.transfer_stream.synchronize()
+                    self.handover_stream.synchronize()
         except runtime.CUDARuntimeError as error:
             raise BackendError(
                 f"a step on the GPU failed: {error}; set CUDA_LAUNCH_BLOCKING=1 to learn which"
             ) from error
-        self.unchecked = False
-        number, value = self.bad_index
-        if number:
-            self.bad_index[0] = 0
-            op, line = list(self._checks)[number - 1]
-            raise op.error(value, line)
+        self.streams.release()
+
+    def take_fault(self) -> FuserError | None:
+        self.wait()
+        return self.reports.take()
+
+    def synchronize(self) -> None:
+        if fault := self.take_fault():
+            raise fault
 
     @contextmanager
     def spanning(self, step: Step, stream: Any) -> Iterator[None]:

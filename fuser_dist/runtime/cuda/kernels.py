@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from weakref import WeakValueDictionary
 
-from fuser_dist.codegen.launch import Launch, Report
+from fuser_dist.codegen.launch import Launch
 from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Target
 from fuser_dist.plan.steps import Kernel
@@ -70,7 +70,6 @@ class GeneratedCall:
             )
             fitting -= math.ceil(fitting * kernel.spare_multiprocessors / target.multiprocessors)
             self.workers = max(1, min(self.workers, fitting))
-        self.checks = any(isinstance(argument, Report) for argument in launch.arguments)
         arguments, pointers, maps = bind(kernel, workers_before, report)
         grid = self.workers * launch.cluster, launch.grid[1]
         self._launcher = Launcher(function, grid, launch.block, arguments)

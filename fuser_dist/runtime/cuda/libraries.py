@@ -16,10 +16,14 @@ LIBRARIES = {
     "cublaslt_fp8": ("fuser_dist.runtime.cuda.scaled_blas", "ScaledBlas"),
     "cudnn": ("fuser_dist.runtime.cuda.attention", "Attentions"),
 }
+OPTIONAL = ("cudnn",)  # if one of these cannot start, its ops are written out
 
 
 class Call(Protocol):
-    """A step that is ready to be launched on any run's addresses."""
+    """A step that is ready to be launched on any run's addresses.
+
+    One that a CUDA graph cannot replay says why in an attribute `spoils_graphs`.
+    """
 
     workspace_bytes: int  # that it needs from the executor, beyond its planned scratch
 
@@ -45,10 +49,13 @@ class Libraries:
         assert op is not None
         if not op.library:
             return OwnCall(op, kernel, array)
-        if op.library not in self._opened:
-            module, name = LIBRARIES[op.library]
-            self._opened[op.library] = getattr(import_module(module), name)(self.target)
-        return self._opened[op.library].prepare(kernel)
+        return self.open(op.library).prepare(kernel)
+
+    def open(self, library: str) -> Library:
+        if library not in self._opened:
+            module, name = LIBRARIES[library]
+            self._opened[library] = getattr(import_module(module), name)(self.target)
+        return self._opened[library]
 
 
 class OwnCall:

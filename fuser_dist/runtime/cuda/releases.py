@@ -15,7 +15,7 @@ import cupy
 T = TypeVar("T")
 
 capturing = threading.Lock()
-captured_streams: set[int] = set()  # a user's graph may still write to their idle blocks
+captured_streams: set[int] = set()  # a user's graph may use their idle blocks for its own work
 _due: deque[tuple[Callable[[Any], Any], Any]] = deque()
 
 

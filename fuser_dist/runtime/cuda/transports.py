@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import cupy
 import numpy as np
-from cuda import pathfinder
 
 from fuser_dist.collectives.communicator import Communicator
 from fuser_dist.collectives.host import start_on_host
@@ -18,6 +17,7 @@ from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.steps import Start
 from fuser_dist.plan.transfer import Transfer
 from fuser_dist.runtime.cuda.stopwatch import Occupier
+from fuser_dist.runtime.cuda_libraries import load_nccl
 
 Span = tuple[int, int]  # an address and a number of bytes
 LinkSeconds = Callable[[Transfer, int], float]
@@ -76,10 +76,7 @@ class Nccl:
         # A graph outlives its buffers, and replays on new memory at the same addresses. NCCL
         # would still send from the pages that it registered, or hang.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-        pathfinder.load_nvidia_dynamic_lib("nccl")
-        from cupy.cuda import nccl
-
-        self._nccl = nccl
+        self._nccl = load_nccl()
         self._communicators: dict[tuple[int, ...], Any] = {}
         world.watch(self._poll)
 

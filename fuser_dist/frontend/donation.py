@@ -1,0 +1,68 @@
+"""What a call does so that overwriting its donated arguments harms nobody else."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fuser_dist.errors import TraceError
+from fuser_dist.frontend.array import ShardedArray, Storage, stored
+from fuser_dist.frontend.session import Session
+
+
+def prepare_donation(values: list[Any], donated: Sequence[int], names: Sequence[str]) -> None:
+    """Checks that nothing else in the call reads that memory, and swaps plain arrays for copies.
+
+    A plain array cannot be marked as donated, so its owner could go on using it unawares.
+    """
+    for i in donated:
+        if not values[i].storage.writable:
+            raise TraceError(f"the argument {names[i]} is donated, but it is read-only")
+    for kept, lost in _overlaps(values, set(donated)):
+        first, second = sorted((kept, lost))
+        raise TraceError(
+            f"the arguments {names[first]} and {names[second]} share memory, "
+            "so neither can be donated"
+        )
+    for i in donated:
+        array, session = values[i], values[i].storage.session
+        if array.storage.is_plain:
+            values[i] = ShardedArray(array.type, stored(session, session.backend.copy(array.block)))
+
+
+def donate(session: Session, values: Sequence[Any], donated: Sequence[int], line: str) -> list[Any]:
+    """New storage for the memory of each donated value, at its position; None for the others."""
+    if session.pullbacks:  # they may know the same memory through another array
+        arrays = [values[i] for i in donated]
+        arrays += [read for pullback in list(session.pullbacks) for read in pullback.reads]
+        for kept, _ in _overlaps(arrays, set(range(len(donated)))):
+            arrays[kept].storage.donated_at = line
+    inherited: list[Storage | None] = [None] * len(values)
+    for i in donated:
+        old = values[i].storage
+        inherited[i] = new = Storage(session, old.owner, old.base, old.stream)
+        old.donated_at, old.owner, new.tensors = line, None, old.tensors
+        if old.tensors:
+            _tell_autograd([tensor for known in old.tensors if (tensor := known()) is not None])
+    return inherited
+
+
+def _tell_autograd(tensors: Sequence[Any]) -> None:
+    import torch  # it is loaded, since these are its tensors
+
+    torch.autograd.graph.increment_version([t for t in tensors if not t.is_inference()])
+
+
+def _overlaps(values: Sequence[Any], donated: set[int]) -> Iterator[tuple[int, int]]:
+    """The positions of each array and of a donated one whose memory it meets."""
+    spans = []
+    for i, value in enumerate(values):
+        if type(value) is ShardedArray and not value.storage.donated_at:
+            storage = value.storage
+            low, high = value.type.byte_span(storage.session.world.rank)
+            spans += [(storage.base + low, storage.base + high, i)] if low < high else []
+    begun: list[tuple[int, int]] = []  # the ends and positions of the spans that reach this far
+    for low, high, i in sorted(spans):
+        begun = [own for own in begun if own[0] > low]
+        for _, other in begun:
+            if i in donated or other in donated:
+                yield (other, i) if i in donated else (i, other)
+        begun.append((high, i))

@@ -1,0 +1,131 @@
+"""`Watch`: notices that an object, such as the `self` of a method, has changed since tracing."""
+
+import functools
+import os
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from fuser_dist.frontend.array import ShardedArray
+from fuser_dist.frontend.statics import plainly_spelt
+from fuser_dist.runtime.foreign import is_array
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PYTHON = os.path.dirname(os.__file__) + os.sep
+_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
+_COMPARED_BYTES = 1 << 16  # a larger NumPy array is known by its identity alone
+
+_ran: ContextVar[set[types.CodeType] | None] = ContextVar("code that ran", default=None)
+
+
+def hold(value: Any, when_gone: Callable[[Any], Any] | None = None) -> Callable[[], Any]:
+    """A weak reference, or a strong one to what allows no other."""
+    try:
+        return weakref.ref(value, when_gone)
+    except TypeError:
+        return lambda: value
+
+
+@contextmanager
+def listening() -> Iterator[None]:
+    """Around a user's function. Under a profiler it hears nothing, and all attributes count."""
+    ran = _ran.get()
+    if ran is None or sys.getprofile() is not None:
+        yield
+        return
+    sys.setprofile(lambda frame, *_: ran.add(frame.f_code))
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+class Watch:
+    """The state of some objects, as far as a function read it while it was traced.
+
+    An attribute counts if any code that ran mentions its name. So `self.weight` does, and a
+    `self.steps` that only another method counts up does not.
+    """
+
+    def __init__(self) -> None:
+        self._names: set[str] | None = None  # None stands for all
+        self._state: list[Any] = []
+        self._held: list[Callable[[], Any]] = []  # whatever `_state` knows by its id
+
+    @contextmanager
+    def compiling(self, objects: Sequence[Any]) -> Iterator[None]:
+        """Notes what the block reads inside `listening`, and the state in which it leaves that."""
+        ran: set[types.CodeType] = set()
+        token = _ran.set(ran)
+        try:
+            yield
+        finally:
+            _ran.reset(token)
+        self._names = _names_read(ran) if ran else None
+        self._state, known = self._describe(objects)
+        self._held = list(map(hold, known))
+
+    def still_holds(self, objects: Sequence[Any]) -> bool:
+        alive = all(held() is not None for held in self._held)
+        return alive and self._describe(objects)[0] == self._state
+
+    def _describe(self, objects: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """A flat list of what there is to see, and the objects whose ids stand in it."""
+        state: list[Any] = []
+        known, seen, stack = [], dict[int, int](), list(objects)
+        while stack:
+            value = stack.pop()
+            if plain := plainly_spelt(value):
+                state.append(plain)
+            elif id(value) in seen:
+                state.append(seen[id(value)])
+            else:
+                seen[id(value)] = len(seen)
+                summary, parts = self._opened(value)
+                if parts is None:
+                    known.append(value)
+                state.append((type(value), summary, id(value) if parts is None else len(parts)))
+                stack += parts or ()
+        return state, known
+
+    def _opened(self, value: Any) -> tuple[Any, list[Any] | None]:
+        """What an object shows by itself, and the objects in it; or None if it is opaque."""
+        if isinstance(value, np.ndarray):
+            return value.tobytes() if value.nbytes <= _COMPARED_BYTES else None, None
+        if isinstance(value, ShardedArray) or is_array(value):
+            with suppress(AttributeError, RuntimeError):
+                return value._version, None  # PyTorch's count of changes in place
+            return None, None
+        if isinstance(value, tuple | list | set | frozenset):
+            return None, list(value)
+        if isinstance(value, dict):
+            return None, [*value, *value.values()]
+        if type(value) is types.MethodType:
+            return None, [value.__func__, value.__self__]
+        if type(value) is functools.partial:
+            return None, [value.func, value.args, value.keywords]
+        slots = [n for kind in type(value).__mro__ for n in vars(kind).get("__slots__", ())]
+        names = [*getattr(value, "__dict__", ()), *slots]
+        if not names or hasattr(value, "__wrapped__") or type(value) is types.FunctionType:
+            return None, None
+        read = [n for n in names if (self._names is None or n in self._names) and n[:2] != "__"]
+        return read, [getattr(value, name, None) for name in read]
+
+
+def _names_read(ran: set[types.CodeType]) -> set[str] | None:
+    """The names in the user's code. None if it may read an attribute without naming it."""
+    names = {name for code in ran if _is_users(code.co_filename) for name in code.co_names}
+    return names if _ANY_ATTRIBUTE.isdisjoint(names) else None
+
+
+def _is_users(path: str) -> bool:
+    if path.startswith(_PACKAGE):
+        return path.startswith(_PACKAGE + "models")
+    is_pythons = path.startswith(_PYTHON) and "-packages" not in path
+    return not is_pythons and not path.startswith((os.path.dirname(np.__file__), "<frozen"))
