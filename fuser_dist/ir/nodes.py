@@ -143,6 +143,21 @@ class Shard(NamedTuple):
         return self.node.outputs[0].placed.blocks(axis, self.rank)
 
 
+class Stretches(NamedTuple):
+    """Positions of operands along `axis`, end to end. A part names its operand by number."""
+
+    axis: int
+    parts: tuple[tuple[int, range], ...]
+
+
+class Running(NamedTuple):
+    """What a scan does: it combines along `axis`, from the end if `reverse`."""
+
+    axis: int
+    combine: str
+    reverse: bool
+
+
 class Reader(Protocol):
     """What code generation offers an op for stating one element of its result."""
 
@@ -296,6 +311,18 @@ class Op:
         It is the axis, an op that each rank applies to its part, and an op that finishes from
         the gathered results of the first.
         """
+        return None
+
+    def stretches(self, node: Node) -> Stretches | None:
+        """What its result consists of, if it only picks and joins positions of one axis.
+
+        Then only the positions that change owner travel, whatever its rule says.
+        """
+        return None
+
+    @property
+    def running(self) -> Running | None:
+        """If it is a scan. Then only each rank's total travels, whatever its rule says."""
         return None
 
     def view(self, layout: Layout) -> Layout | None:

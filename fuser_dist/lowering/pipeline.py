@@ -102,16 +102,14 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
         raise TraceError(f"overlap must be True, False or a number of chunks, got {overlap!r}")
     dump("trace", fusion)
     cotangents = {i for i, tensor in enumerate(fusion.inputs) if tensor.sharding is None}
-    chunks = None if overlap is True else overlap
-    overlapped: Callable[[Fusion], Fusion] = partial(
-        choices.overlap, rates=current_rates(), chunks=chunks
-    )
+    chunks, rates = None if overlap is True else overlap, current_rates()
+    overlapped: Callable[[Fusion], Fusion] = partial(choices.overlap, rates=rates, chunks=chunks)
     overlapped = overlapped if overlap else choices.without_streams
     return _run(
         fusion,
         {
             "simplify": simplify,
-            "reshard": reshard,
+            "reshard": partial(reshard, rates=rates),
             "sums": lambda own: widen_sums(merge_sums(own)),
             "means": take_means_early,
             "partition": partition,

@@ -88,6 +88,12 @@ def _pieces(extent: int, cuts: Cuts) -> tuple[np.ndarray, np.ndarray]:
     return np.append(starts[changes], extent), owners[changes]
 
 
+def owners_along(extent: int, cuts: Cuts) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The edges of the pieces with one owner, and for each mesh axis the owners' coordinates."""
+    edges, owners = _pieces(extent, cuts)
+    return edges, {c.axis: owners // MAX_RANKS ** AXES.index(c.axis) % MAX_RANKS for c in cuts}
+
+
 def owned_blocks(extent: int, cuts: Cuts, coordinates: Mapping[str, int]) -> np.ndarray:
     """The (start, stop) rows, in global order, that the rank at `coordinates` owns."""
     edges, owners = _pieces(extent, cuts)

@@ -22,7 +22,7 @@ from fuser_dist.ops.pointwise import Broadcasting, astype, broadcast_index
 from fuser_dist.ops.ranges import fitting
 from fuser_dist.ops.reduction import UFUNCS
 from fuser_dist.ops.shape import broadcast_to, reshape
-from fuser_dist.ops.slicing import narrow, pad
+from fuser_dist.ops.slicing import inset, narrow, pad
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
 
 _MOST_UNSORTED = 128  # values for one line of a scatter's result; more are sorted by their index
@@ -320,5 +320,8 @@ def dynamic_update_slice(x: Operand, update: Operand, starts: Any) -> TensorView
         if window[axis] < x.shape[axis]:
             at = iota(x.shape, axis) - start
             inside = inside & (at >= 0) & (at < window[axis])
-            spread = spread if window[axis] == 1 else gather(spread, at, axis)
+            if window[axis] != 1 and isinstance(start, int):
+                spread = inset(spread, axis, start, x.shape[axis])
+            elif window[axis] != 1:
+                spread = gather(spread, at, axis)
     return where(inside, spread, x)

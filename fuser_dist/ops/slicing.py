@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from fuser_dist.errors import ShapeError
 from fuser_dist.ir.factors import Dim, Dims, Factor, Rule, Shape, dims
 from fuser_dist.ir.index import Index
 from fuser_dist.ir.layout import Layout
-from fuser_dist.ir.nodes import Node, Op, Reader, Shard, Tensor, Type
+from fuser_dist.ir.nodes import Node, Op, Reader, Shard, Stretches, Tensor, Type
 from fuser_dist.mesh.cuts import count_before
 from fuser_dist.ops.arguments import as_axis, replaced
 from fuser_dist.ops.pointwise import promoted
@@ -67,6 +67,9 @@ class Slice(View):
         ends = count_before(shard.operand_blocks(0, self.axis), np.array([self.start, self.stop]))
         return Slice(self.axis, *ends.tolist())
 
+    def stretches(self, node: Node) -> Stretches:
+        return Stretches(self.axis, ((0, range(self.start, self.stop)),))
+
     def view(self, layout: Layout) -> Layout | None:
         return layout.narrow(self.axis, self.start, self.stop - self.start)
 
@@ -103,6 +106,9 @@ class Subsample(View):
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
         shape = inputs[0].shape
         return [spread_range(cotangents[0], self.axis, self._picked(shape), shape[self.axis])]
+
+    def stretches(self, node: Node) -> Stretches:
+        return Stretches(self.axis, ((0, self._picked(node.inputs[0].shape)),))
 
     def view(self, layout: Layout) -> Layout | None:
         picked = self._picked(layout.shape)
@@ -152,9 +158,29 @@ class Concat(Op):
     def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
         return [concat([TensorView(tensor) for tensor in inputs], self.axis).tensor]
 
+    def stretches(self, node: Node) -> Stretches:
+        wholes = (range(tensor.shape[self.axis]) for tensor in node.inputs)
+        return Stretches(self.axis, tuple(enumerate(wholes)))
+
     def slots(self, node: Node, layout: Layout) -> Sequence[Layout]:
         stretches = itertools.pairwise(self.starts(node.inputs))
         return [layout.narrow(self.axis, start, stop - start) for start, stop in stretches]
+
+
+@dataclass(frozen=True)
+class Inset(Concat):
+    """A `Concat` whose result does not take its parts' cuts along the axis, but its users'."""
+
+    def rule(self, *shapes: Shape) -> Rule:
+        rule = super().rule(*shapes)
+        return replace(rule, whole=frozenset(rule.families))
+
+
+def inset(x: TensorView, axis: int, start: int, extent: int) -> TensorView:
+    """`x` from `start` on, in an axis of `extent` zeros."""
+    widths = start, extent - start - x.shape[axis]
+    before, after = (ops.zeros(replaced(x.shape, axis, n), x.dtype) for n in widths)
+    return apply(Inset(axis), *(part for part in (before, x, after) if part.shape[axis]))
 
 
 def narrow(x: TensorView, axis: int, start: int, stop: int) -> TensorView:

@@ -11,7 +11,7 @@ from fuser_dist.ir import dtypes
 from fuser_dist.ir.dtypes import FLOATS, INT64, compute_dtype
 from fuser_dist.ir.factors import Dim, Factor, Rule, Shape, dims
 from fuser_dist.ir.fusion import emit_local
-from fuser_dist.ir.nodes import Kind, Node, Op, Shard, Tensor, Type
+from fuser_dist.ir.nodes import Kind, Node, Op, Running, Shard, Tensor, Type
 from fuser_dist.mesh.cuts import positions
 from fuser_dist.ops.arguments import as_axis, as_int, replaced
 from fuser_dist.ops.creation import full, table
@@ -152,6 +152,10 @@ class Scan(Op):
     def rule(self, *shapes: Shape) -> Rule:
         axes = dims(*range(len(shapes[0])))
         return Rule((axes,), (axes,), dict(enumerate(shapes[0])), frozenset([self.axis]))
+
+    @property
+    def running(self) -> Running:
+        return Running(self.axis, self.combine, self.reverse)
 
     def linear_in(self, node: Node) -> tuple[int, ...]:
         return (0,) if self.combine == "sum" else ()

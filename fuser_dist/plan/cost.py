@@ -35,13 +35,18 @@ def bus_share(routine: str, ranks: int) -> float:
     return 1.0
 
 
-def link_seconds(routine: str, ranks: Sequence[int], nbytes: int, rates: Rates) -> float:
-    """A collective among `ranks`, whose larger buffer on each of them has `nbytes`."""
-    sent = nbytes * bus_share(routine, len(ranks))
+def link_between(routine: str, ranks: Sequence[int], rates: Rates) -> tuple[float, float]:
+    """The latency of a collective among `ranks`, and the bytes a second that each can send."""
     nodes = len({rank // rates.node_ranks for rank in ranks})
     if nodes <= 1:
-        return rates.link_seconds + sent / rates.link_bytes
+        return rates.link_seconds, rates.link_bytes
     # Each rank has its own way out of the node. Rings use them all for the same data.
     rings = 1 if routine in ("alltoall", "exchange", "sendrecv") else len(ranks) / nodes
     rate = min(rates.link_bytes, rates.network_bytes * rings)
-    return rates.network_seconds * math.log2(nodes) + sent / rate
+    return rates.network_seconds * math.log2(nodes), rate
+
+
+def link_seconds(routine: str, ranks: Sequence[int], nbytes: int, rates: Rates) -> float:
+    """A collective among `ranks`, whose larger buffer on each of them has `nbytes`."""
+    latency, rate = link_between(routine, ranks, rates)
+    return latency + nbytes * bus_share(routine, len(ranks)) / rate

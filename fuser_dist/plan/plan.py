@@ -13,7 +13,7 @@ from fuser_dist.ops.tensor_view import TensorView
 from fuser_dist.plan.buffers import Memory, Place
 from fuser_dist.plan.loops import Loop
 from fuser_dist.plan.steps import Kernel, Start, Step
-from fuser_dist.plan.timeline import Span, timeline
+from fuser_dist.plan.timeline import Span, sent_bytes, timeline
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,11 @@ class RankPlan:
     def outputs(self) -> list[TensorView]:
         pairs = zip(self.program.outputs, self.domains, strict=True)
         return [TensorView(tensor, tensor.placed.mesh, domains=own) for tensor, own in pairs]
+
+    @property
+    def sent_bytes(self) -> int:
+        """What this rank sends in one call, padding included."""
+        return sum(sent_bytes(step, self.rank) for step in self.steps if isinstance(step, Start))
 
     @property
     def peak_bytes(self) -> int:

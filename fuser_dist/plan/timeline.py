@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fuser_dist.ir.nodes import Kind
 from fuser_dist.ir.target import Rates
 from fuser_dist.plan.buffers import Place
-from fuser_dist.plan.cost import arithmetic_seconds, kernel_seconds, link_seconds
+from fuser_dist.plan.cost import arithmetic_seconds, bus_share, kernel_seconds, link_seconds
 from fuser_dist.plan.simulator import Simulator
 from fuser_dist.plan.steps import Kernel, Start, Step
 from fuser_dist.plan.transfer import Transfer
@@ -31,6 +31,16 @@ def moved_bytes(places: Sequence[Place]) -> int:
 
 def transfer_bytes(start: Start) -> int:
     return max(moved_bytes(start.reads), moved_bytes(start.writes))
+
+
+def sent_bytes(start: Start, rank: int) -> int:
+    """What leaves `rank`. A group's routine counts as on a ring, and a rooted one as on a chain."""
+    routine, group = start.transfer.routine, start.transfer.group
+    if routine == "exchange":
+        return moved_bytes(start.reads)
+    if routine in ("broadcast", "reduce"):
+        return transfer_bytes(start) * (rank != group[-1 if routine == "broadcast" else 0])
+    return round(transfer_bytes(start) * bus_share(routine, len(group)))
 
 
 def transfer_seconds(transfer: Transfer, nbytes: int, rates: Rates) -> float:

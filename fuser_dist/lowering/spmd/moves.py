@@ -90,6 +90,11 @@ class Communicating(Move):
     def name(self) -> str:
         return self.routine
 
+    @property
+    def is_between_pairs(self) -> bool:
+        """Whether it may be sends and receives, and not one of a group's routines."""
+        return self.routine in ("sendrecv", "scatter", "gather", "broadcast")
+
     def nbytes(self, dtype: DType) -> int:
         """The larger of one rank's two buffers, at most."""
         shapes = self.source.largest_shape(), self.target.largest_shape()

@@ -1,7 +1,7 @@
 """Local ops that bring a shard into the shape in which it travels, and back."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,8 +12,10 @@ from fuser_dist.mesh.cuts import Cuts, count_before, owned_blocks, positions
 from fuser_dist.ops.arguments import replaced
 from fuser_dist.ops.creation import table
 from fuser_dist.ops.indexing import gather
-from fuser_dist.ops.slicing import narrow, pad_axis
+from fuser_dist.ops.slicing import narrow, pad_axis, pick_range
 from fuser_dist.ops.tensor_view import TensorView
+
+_MOST_SLICED = 16  # runs. More go through a table of positions.
 
 
 def select(x: TensorView, axis: int, blocks: np.ndarray) -> TensorView:
@@ -28,6 +30,22 @@ def select(x: TensorView, axis: int, blocks: np.ndarray) -> TensorView:
 def take(x: TensorView, axis: int, picks: np.ndarray) -> TensorView:
     """The given positions of an axis, and zeros for -1."""
     return gather(x, table(picks, axis, x.ndim), axis)
+
+
+def pick(tensors: Sequence[TensorView], axis: int, runs: np.ndarray) -> TensorView:
+    """Runs of positions, end to end. A row is a tensor's number, a start, a count and a step."""
+    if len(runs) <= _MOST_SLICED:
+        parts = [
+            pick_range(tensors[i], axis, range(first, first + count * step, step))
+            for i, first, count, step in runs.tolist()
+        ]
+        return ops.concat(parts, axis)
+    used, which = np.unique(runs[:, 0], return_inverse=True)
+    starts = np.cumsum([0, *(tensors[i].shape[axis] for i in used)])
+    _, firsts, counts, steps = runs.T
+    within = positions(np.stack([0 * counts, counts], axis=1))
+    picks = np.repeat(starts[which] + firsts, counts) + within * np.repeat(steps, counts)
+    return take(ops.concat([tensors[i] for i in used], axis), axis, picks)
 
 
 class Deal(NamedTuple):

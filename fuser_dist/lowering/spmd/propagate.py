@@ -100,12 +100,12 @@ def _forward(
             s if s.mesh == mesh else Sharding.replicated(None, s.shape) for s in operands
         )
     if before is not None and mesh in (None, before.mesh):
-        return _take_cuts(rule, node.op.kind, before.mesh, before.cutting, operands)
-    return _take_cuts(rule, node.op.kind, mesh, (), operands)
+        return take_cuts(rule, node.op.kind, before.mesh, before.cutting, operands)
+    return take_cuts(rule, node.op.kind, mesh, (), operands)
 
 
 @lru_cache(maxsize=8192)
-def _take_cuts(
+def take_cuts(
     rule: Rule,
     kind: Kind,
     mesh: DeviceMesh | None,
@@ -119,7 +119,7 @@ def _take_cuts(
         offers = [{f: c for f, c in o.items() if f not in rule.combined} for o in offers] + offers
     if _works_in_storage(rule, kind, operands):
         offers += [rule.read(rule.operands[i], operands[i]) for i in order]
-    return place(rule, mesh, _extended(rule, cutting, offers))
+    return place(rule, mesh, extended(rule, cutting, offers))
 
 
 def _works_in_storage(rule: Rule, kind: Kind, operands: Sequence[Sharding]) -> bool:
@@ -143,10 +143,10 @@ def _backward(rule: Rule, now: Placement, wanted: tuple[Sharding | None, ...]) -
             offers.append(rule.read(axes, need))
     if now.mesh is None and any(need is not None and need.mesh != mesh for need in wanted):
         return now
-    return place(rule, mesh, _extended(rule, now.cutting, offers))
+    return place(rule, mesh, extended(rule, now.cutting, offers))
 
 
-def _extended(rule: Rule, cutting: Cutting, offers: Sequence[Assignment]) -> Cutting:
+def extended(rule: Rule, cutting: Cutting, offers: Sequence[Assignment]) -> Cutting:
     assignment = dict(cutting)
     for offer in offers:
         assignment = rule.extend(assignment, offer)

@@ -1,72 +1,138 @@
 """Gives every tensor its sharding, and puts moves between ops that disagree."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 
-from fuser_dist.ir.fusion import Fusion, Rewriter
-from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.spmd.moves import Communicating, Move, Narrow, Withhold
-from fuser_dist.lowering.spmd.propagate import Placement, agreed, place, propagate
-from fuser_dist.lowering.spmd.routes import route
+from fuser_dist.ir.fusion import Fusion
+from fuser_dist.ir.nodes import Kind, Node, Op, Running, Stretches, Tensor
+from fuser_dist.ir.target import Rates
+from fuser_dist.lowering.spmd.halos import fetch_halos
+from fuser_dist.lowering.spmd.mover import Mover
+from fuser_dist.lowering.spmd.moves import Narrow, Withhold
+from fuser_dist.lowering.spmd.options import Option, Way, left_pending, shortlist
+from fuser_dist.lowering.spmd.pricing import Chooser
+from fuser_dist.lowering.spmd.propagate import agreed, propagate, take_cuts
+from fuser_dist.lowering.spmd.scans import Continued, Preceding, Totals, totals_shardings
 from fuser_dist.mesh.cuts import plain_cut
 from fuser_dist.mesh.sharding import Sharding
-from fuser_dist.mesh.spec import describe
-from fuser_dist.ops.placement import Follow
-from fuser_dist.ops.pointwise import Cast
+from fuser_dist.ops.arguments import replaced
+from fuser_dist.ops.creation import Iota
+from fuser_dist.ops.indexing import Gather
 
 
-def reshard(fusion: Fusion) -> Fusion:
-    resharder = _Resharder(fusion)
-    return resharder.run(resharder.resharded)
-
-
-class _Resharder(Rewriter):
-    def __init__(self, fusion: Fusion) -> None:
-        self.placements, self.shardings = propagate(fusion)
-        inputs = [Tensor(t.shape, t.dtype, self.shardings[t]) for t in fusion.inputs]
-        super().__init__(fusion, inputs)
-        self.needs: dict[Tensor, list[Sharding]] = {}
+def reshard(fusion: Fusion, rates: Rates) -> Fusion:
+    with _Resharder(fusion, rates) as resharder:
         for node in fusion.nodes:
-            for tensor, need in zip(node.inputs, self.placements[node].operands, strict=False):
-                self.needs.setdefault(tensor, []).append(need)
-        self.users = fusion.consumers()
-        self.results = set(fusion.outputs)
-        self.shared: dict[object, Tensor] = {}
-        self.library_calls = 0
+            resharder.visit(node, resharder.resharded)
+    outputs = [resharder.returned.get(t) or resharder.new[t] for t in fusion.outputs]
+    return fetch_halos(resharder.result(outputs))
+
+
+class _Resharder(Mover):
+    def __init__(self, fusion: Fusion, rates: Rates) -> None:
+        plan = propagate(fusion)
+        self.placements, self.shardings = plan
+        inputs = [Tensor(t.shape, t.dtype, self.shardings[t]) for t in fusion.inputs]
+        super().__init__(fusion, inputs, rates)
+        self.chooser = Chooser(fusion, plan, rates, self.new)
+        self.users, self.results = self.chooser.users, self.chooser.results
+        self.returned: dict[Tensor, Tensor] = {}  # results that are strays, lying as planned
 
     def resharded(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Emits `node` with the moves before it, and ends a pending sum that has several uses."""
         results = list(self._node(node, inputs))
         for i, tensor in enumerate(node.outputs):
-            needs = self.needs.get(tensor, [])
-            if results[i].placed.pending and (len(needs) > 1 or tensor in self.results):
-                results[i] = self._move(results[i], self._settled(tensor, needs), "its uses")
+            needs, planned = self.chooser.needs.get(tensor, []), self.shardings[tensor]
+            if (own := results[i].placed).pending and (len(needs) > 1 or tensor in self.results):
+                settled = own.with_pending(())
+                if set(own.cut_axes) <= set(planned.cut_axes):
+                    settled = _common(planned, needs)
+                    self.chooser.strays.discard(tensor)
+                results[i] = self.move(results[i], settled, "its uses")
+            if tensor in self.chooser.strays and tensor in self.results:
+                self.returned[tensor] = self._exactly(results[i], planned, "the result")
+                self.chooser.moved.add((tensor, planned))
         self.library_calls += node.op.kind is Kind.LIBRARY
         return results
 
-    def _settled(self, tensor: Tensor, needs: Sequence[Sharding]) -> Sharding:
-        """Where a pending tensor with several uses is combined, once for all of them."""
-        own = self.shardings[tensor]
-        common = reduce(agreed, needs) if needs else own
-        return common if common.mesh == own.mesh and agreed(common, own).same_owners(own) else own
+    def _exactly(self, tensor: Tensor, target: Sharding, cause: str) -> Tensor:
+        """As `move`, and spelt as `target` too."""
+        tensor = self.move(tensor, target, cause)
+        if tensor.placed == target:
+            return tensor
+        return self.apply(Narrow(tensor.placed, target), target, tensor)
 
     def _node(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
-        placement = self.placements[node]
-        cause = "a gradient" if isinstance(node.op, Follow) else node.op.name
-        if node.op.sets_sharding:
-            (target,) = placement.results
-            result = self._move(inputs[0], target, cause)
-            if result.placed == target:
-                return [result]
-            return self.emit(Narrow(result.placed, target), result, shardings=[target])
-        if any(tensor.placed.pending for tensor in inputs):
+        op, option = node.op, None
+        if not op.sets_sharding and any(tensor.placed.pending for tensor in inputs):
             inputs = self._pooled(node, inputs)
-            placement = self._left_pending(node, inputs) or placement
-        if node.op.kind is Kind.CONSTRAINED and (results := self._shortlisted(node, inputs[0])):
+            option = left_pending(node, self.placements[node], [t.placed for t in inputs])
+        if option is None and inputs and (stages := shortlist(node, inputs[0].placed)):
+            results = self._shortlisted(node, inputs[0], *stages)
+            self._note_strays(node, [tensor.placed for tensor in results])
             return results
-        moved = [self._move(t, s, cause) for t, s in zip(inputs, placement.operands, strict=True)]
-        return self.copy(node, moved, placement.results)
+        option = option or self._chosen(node, [tensor.placed for tensor in inputs])
+        self._note_strays(node, option.results)
+        if op.sets_sharding:
+            cause = "a gradient" if inputs[1:] else op.name  # the second operand is its leader
+            return [self._exactly(inputs[0], option.results[0], cause)]
+        if stretches := op.stretches(node):
+            return [self._stretched(node, stretches, option, inputs)]
+        moved = [self.move(t, s, op.name) for t, s in zip(inputs, option.operands, strict=True)]
+        if option.way is Way.SCAN and op.running:
+            return [self._scanned(node, op.running, moved[0], option.results[0])]
+        return self.copy(node, moved, option.results)
+
+    def _chosen(self, node: Node, given: list[Sharding]) -> Option:
+        planned = self.placements[node]
+        if node.op.kind is Kind.LIBRARY and node.rule.rigid:  # it runs as its forward op did
+            if not self.chooser.strays.isdisjoint(node.inputs):
+                planned = take_cuts(node.rule, node.op.kind, planned.mesh, (), tuple(given))
+            return Option(planned.operands, planned.results)
+        return self.chooser.choose(node, given)
+
+    def _note_strays(self, node: Node, shardings: Sequence[Sharding]) -> None:
+        if shardings is not self.placements[node].results:
+            for tensor, own in zip(node.outputs, shardings, strict=True):
+                if own.cuts != self.shardings[tensor].cuts:
+                    self.chooser.strays.add(tensor)
+
+    def _stretched(
+        self, node: Node, stretches: Stretches, option: Option, inputs: list[Tensor]
+    ) -> Tensor:
+        """A slice or a concatenation."""
+        (target,), name = option.results, node.op.name
+        private = [len(self.users[t]) == 1 and t not in self.results for t in node.inputs]
+        contents = self.contents_of(stretches, inputs, private)
+        if option.way is Way.SPLICE:
+            if not self.fits(contents, target):
+                contents = self.contents_of(stretches, inputs, [False] * len(inputs))
+            result = self.splice(contents, target, name)
+        else:
+            moved = [self.move(t, s, name) for t, s in zip(inputs, option.operands, strict=True)]
+            if option.way is Way.LOOK_UP:
+                result = self._looked_up(moved[0], stretches, target)
+            else:
+                (result,) = self.copy(node, moved, option.results)
+        self.contents[result] = contents
+        return result
+
+    def _looked_up(self, x: Tensor, stretches: Stretches, target: Sharding) -> Tensor:
+        axis, ((_, picked),) = stretches
+        ones, zeros = (1,) * len(x.shape), (0,) * len(x.shape)
+        iota = Iota(
+            replaced(ones, axis, len(picked)), replaced(zeros, axis, picked.step), picked.start
+        )
+        index = self.apply(iota, Sharding.replicated(target.mesh, iota.shape))
+        return self.apply(Gather(axis, target.combine), target, x, index)
+
+    def _scanned(self, node: Node, running: Running, x: Tensor, target: Sharding) -> Tensor:
+        made, scanned = totals_shardings(target, running.axis, x.dtype)
+        totals = self.apply(Totals(running, made.shape[running.axis]), made, x)
+        totals = self.move(totals, scanned, "a scan of each rank's total")
+        starts = self.apply(Preceding(node.op, running), scanned, totals)
+        starts = self.move(starts, made, node.op.name)
+        return self.apply(Continued(node.op, running), target, x, starts)
 
     def _pooled(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
         """Makes the terms of a sum of scalars pending over the same mesh axes.
@@ -84,90 +150,31 @@ class _Resharder(Rewriter):
         if any(tensor.placed.mesh not in (None, target.mesh) for tensor in inputs):
             return inputs
         return [
-            t if t.placed == target else self._step(t, Withhold(t.placed, target), None, "")
+            t if t.placed == target else self.step(t, Withhold(t.placed, target), "", target)
             for t in inputs
         ]
 
-    def _left_pending(self, node: Node, inputs: Sequence[Tensor]) -> Placement | None:
-        """The placement with which a linear op works on partial sums and leaves them pending.
-
-        None if it cannot, or if its result is larger than they are and so dearer to combine.
-        """
-        linear = node.op.linear_in(node)
-        partial = [inputs[i].placed for i in linear]
-        pending = partial[0].pending if partial else ()
-        # A view lets a maximum or a product pass as well.
-        combine = inputs[0].placed.combine if node.op.kind is Kind.VIEW else "sum"
-        if not pending or any((s.pending, s.combine) != (pending, combine) for s in partial):
-            return None
-        if node.outputs[0].nbytes > sum(inputs[i].nbytes for i in linear):
-            return None
-        planned = self.placements[node]
-        cutting = []
-        for factor, cuts in planned.cutting:
-            kept = next((i for i, cut in enumerate(cuts) if cut.axis in pending), len(cuts))
-            cutting += [(factor, cuts[:kept])] if kept else []
-        placement = place(node.rule, planned.mesh, tuple(cutting))
-        operands = list(placement.operands)
-        for i in linear:
-            operands[i] = operands[i]._replace(pending=pending, combine=combine)
-            if not operands[i].same_owners(inputs[i].placed):
-                return None
-        results = [
-            s._replace(pending=tuple(sorted(s.pending + pending)), combine=combine)
-            for s in placement.results
-        ]
-        return placement._replace(operands=tuple(operands), results=tuple(results))
-
-    def _shortlisted(self, node: Node, x: Tensor) -> Sequence[Tensor] | None:
+    def _shortlisted(
+        self, node: Node, x: Tensor, axis: int, first: Op, second: Op
+    ) -> Sequence[Tensor]:
         """Exchanges each rank's candidates in place of the axis that the op needs whole."""
-        ranks = [reduce(lambda n, cut: n * cut.size, cuts, 1) for cuts in x.placed.cuts]
-        stages = node.op.shortlist(node, ranks)
-        if stages is None or ranks[stages[0]] == 1:
-            return None
-        axis, first, second = stages
-        x = self._move(x, x.placed.with_pending(()), node.op.name)
+        x = self.move(x, x.placed.with_pending(()), node.op.name)
         shape = first.infer(x)[0][0]
         cuts = tuple(plain_cut(cut.axis, cut.size, shape[axis]) for cut in x.placed.cuts[axis])
         listed = x.placed._replace(shape=shape).with_cuts(axis, cuts)
         candidates = self.emit(first, x, shardings=[listed] * len(node.outputs))
         whole = listed.with_cuts(axis, ())
-        gathered = [self._move(tensor, whole, node.op.name) for tensor in candidates]
+        gathered = [self.move(tensor, whole, node.op.name) for tensor in candidates]
         result = whole._replace(shape=node.outputs[0].shape)
         return self.emit(second, *gathered, shardings=[result] * len(node.outputs))
 
-    def _move(self, tensor: Tensor, target: Sharding, cause: str) -> Tensor:
-        source = tensor.placed
-        if source == target or (source.mesh is None and not any(target.cuts)):
-            return tensor
-        moves = route(source, target)
-        producer = tensor.node
-        communicates = any(move.kind is Kind.COLLECTIVE for move in moves)
-        if communicates and producer and _widens(producer):
-            narrow = self._move(producer.inputs[0], target, cause)
-            key = (narrow, producer.op)
-            if key not in self.shared:
-                (self.shared[key],) = self.copy(producer, [narrow], [narrow.placed])
-            return self.shared[key]
-        # The gather of a stored tensor serves one use only, so that it is freed after it.
-        use = (self.scope.phase, self.library_calls) if source.has_stored else None
-        for move in moves:
-            tensor = self._step(tensor, move, use, f"{cause} needs {describe(target)}")
-        return tensor
 
-    def _step(self, tensor: Tensor, move: Move, use: object, cause: str) -> Tensor:
-        key = (tensor, move.name, move.target, use)
-        if key not in self.shared:
-            if isinstance(move, Communicating):
-                move = replace(move, cause=f"{cause}, and has {describe(move.source)}")
-            (self.shared[key],) = self.emit(move, tensor, shardings=[move.target])
-        return self.shared[key]
+def _common(planned: Sharding, needs: Sequence[Sharding]) -> Sharding:
+    """Where a pending tensor with several uses is combined, once for all of them."""
+    common = reduce(agreed, needs) if needs else planned
+    finer = common.mesh == planned.mesh and agreed(common, planned).same_owners(planned)
+    return common if finer else planned
 
 
 def _adds_scalars(node: Node) -> bool:
     return not node.outputs[0].shape and len(node.op.linear_in(node)) == 2
-
-
-def _widens(node: Node) -> bool:
-    """A cast to more bytes, which is better done after the data has travelled."""
-    return isinstance(node.op, Cast) and node.inputs[0].nbytes < node.outputs[0].nbytes

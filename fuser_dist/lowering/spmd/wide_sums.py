@@ -11,7 +11,7 @@ from fuser_dist.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES
 from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.spmd.moves import is_cast
+from fuser_dist.lowering.spmd.moves import Move, is_cast
 from fuser_dist.ops.pointwise import Cast
 
 _MOVING = (Kind.VIEW, Kind.COLLECTIVE)
@@ -55,7 +55,8 @@ def _argument_gradients(fusion: Fusion) -> set[Tensor]:
             near.update(node.outputs)
         elif node.op.kind in (*_MOVING, Kind.POINTWISE):
             far.update(node.inputs)
-            plain = node.op.kind in _MOVING or is_cast(node) or node.op.linear_in(node)
+            moves = node.op.kind in _MOVING or isinstance(node.op, Move)
+            plain = moves or is_cast(node) or node.op.linear_in(node)
             if plain and node.outputs[0] in near:
                 near.update(node.inputs)
     return near

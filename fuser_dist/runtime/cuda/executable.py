@@ -13,7 +13,7 @@ import numpy as np
 from fuser_dist.collectives.communicator import Intent
 from fuser_dist.errors import BackendError, RankError
 from fuser_dist.ir.dtypes import INT64
-from fuser_dist.lowering.spmd.moves import Exchange
+from fuser_dist.lowering.spmd.moves import Communicating
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start, Step, step_name
@@ -194,7 +194,8 @@ class CudaExecutable:
         if not self._agree(choice)():
             choice = DIRECT
         if transport is None:
-            exchanges = any(isinstance(node.op, Exchange) for node in self.plan.program.nodes)
+            moves = (node.op for node in self.plan.program.nodes)
+            exchanges = any(isinstance(op, Communicating) and op.is_between_pairs for op in moves)
             starts = [step for step in self.plan.steps if isinstance(step, Start)]
             groups = groups_of(starts, exchanges or self.shares_reports, gpu.world.size)
             self.transport = gpu.connected(groups, self.link_seconds)
