@@ -19,7 +19,6 @@ class Join(Concat):
     kind = Kind.LIBRARY
 
 
-def join(parts: Sequence[TensorView]) -> TensorView:
-    """Along the first axis."""
-    kept = [part for part in parts if part.shape[0]] or parts[:1]
-    return apply(Join(0), *kept) if kept[1:] else kept[0]
+def join(parts: Sequence[TensorView], axis: int = 0) -> TensorView:
+    kept = [part for part in parts if part.shape[axis]] or parts[:1]
+    return apply(Join(axis), *kept) if kept[1:] else kept[0]

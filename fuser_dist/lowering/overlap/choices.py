@@ -6,7 +6,7 @@ from fuser_dist.ir.fusion import Fusion, rewrite
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.local.layouts import BARRIERS
-from fuser_dist.lowering.overlap.buckets import bucket
+from fuser_dist.lowering.overlap.bucketing import bucket
 from fuser_dist.lowering.overlap.chunks import Chunk, width
 from fuser_dist.lowering.overlap.ordering import Ordered, order
 from fuser_dist.lowering.overlap.pipelines import pipeline

@@ -31,7 +31,9 @@ class Contents(NamedTuple):
         for (tensor, own), start in zip(self.parts, edges, strict=False):
             ends = (len(range(rising.start, start + n, rising.step)) for n in (0, len(own)))
             if inside := rising[slice(*ends)]:
-                found.append((tensor, own[inside[0] - start : inside[-1] - start + 1 : inside.step]))
+                found.append(
+                    (tensor, own[inside[0] - start : inside[-1] - start + 1 : inside.step])
+                )
         return found if positions.step > 0 else [(t, own[::-1]) for t, own in found[::-1]]
 
 
@@ -92,7 +94,9 @@ class Mover(Rewriter):
 
     def fits(self, contents: Contents, target: Sharding) -> bool:
         """Whether a splice alone gives `target`."""
-        return target.mesh is not None and not any(
+        if target.mesh is None or target.pending:
+            return False
+        return not any(
             own.mesh not in (None, target.mesh)
             or own.has_stored
             or _communicate(route(own, fitted(own, target, contents.axis), self.rates))

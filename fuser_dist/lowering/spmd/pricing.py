@@ -27,6 +27,7 @@ from fuser_dist.plan.cost import arithmetic_seconds
 # How many times cheaper an option must be to overrule the plan.
 _LIBRARY_GAIN, _GAIN = 3.0, 1.5
 _TIE = 1.001
+_NEGLIGIBLE = 1 / 64  # of a link's latency. Shards that travel in less time keep the plan.
 # A library call must also send tensors this many times smaller. So tensor and sequence
 # parallelism, whose alternatives move the same activations in other ways, stay at any size.
 _SMALLER = 2
@@ -61,11 +62,13 @@ class Chooser:
         best = Option(planned.operands, planned.results)
         others = self._options(node, given, self.strays)
         if others:
-            least, dearest = self._solve(self._price(node, best, given, math.inf)), best
+            least, plan = self._solve(self._price(node, best, given, math.inf)), best
             for option in others:
-                gain = self._gain(node, option, given, dearest)
-                price = self._solve(self._price(node, option, given, least / gain))
-                if price * gain < least:
+                limit = least / self._gain(node, option, given, plan)
+                if (
+                    limit
+                    and (price := self._solve(self._price(node, option, given, limit))) < limit
+                ):
                     best, least = option, price
         self.moved.update(
             (tensor, need)
@@ -94,10 +97,18 @@ class Chooser:
         return found
 
     def _gain(self, node: Node, option: Option, given: Sequence[Sharding], plan: Option) -> float:
-        if not option.overrules:
+        """How many times cheaper than the best so far an option must be."""
+        if option.way is Way.SPLICE and option.results == plan.results:
+            return 1 / _TIE  # the busiest rank may send as much, but the others send less
+        follows = not self.strays.isdisjoint(node.inputs)
+        if not option.overrules or (follows and node.op.kind is not Kind.LIBRARY):
             return _TIE
+        sides = zip((*node.inputs, *node.outputs), (*given, *plan.results), strict=True)
+        largest = max(math.prod(own.largest_shape()) * t.dtype.itemsize for t, own in sides)
+        if largest < _NEGLIGIBLE * self.rates.link_seconds * self.rates.link_bytes:
+            return math.inf
         if node.op.kind is not Kind.LIBRARY:
-            return _GAIN if self.strays.isdisjoint(node.inputs) else _TIE
+            return _GAIN
         smaller = _SMALLER * self._sent(node, option, given) < self._sent(node, plan, given)
         return _LIBRARY_GAIN if smaller else math.inf
 

@@ -13,6 +13,7 @@ from fuser_dist.lowering.spmd.options import Option, Way, left_pending, shortlis
 from fuser_dist.lowering.spmd.pricing import Chooser
 from fuser_dist.lowering.spmd.propagate import agreed, propagate, take_cuts
 from fuser_dist.lowering.spmd.scans import Continued, Preceding, Totals, totals_shardings
+from fuser_dist.lowering.spmd.splices import Splice
 from fuser_dist.mesh.cuts import plain_cut
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.arguments import replaced
@@ -104,10 +105,12 @@ class _Resharder(Mover):
         (target,), name = option.results, node.op.name
         private = [len(self.users[t]) == 1 and t not in self.results for t in node.inputs]
         contents = self.contents_of(stretches, inputs, private)
-        if option.way is Way.SPLICE:
-            if not self.fits(contents, target):
-                contents = self.contents_of(stretches, inputs, [False] * len(inputs))
+        follows_splice = any(isinstance(tensor.op, Splice) for tensor in inputs)
+        if (option.way is Way.SPLICE or follows_splice) and self.fits(contents, target):
             result = self.splice(contents, target, name)
+        elif option.way is Way.SPLICE:
+            plain = self.contents_of(stretches, inputs, [False] * len(inputs))
+            result = self.splice(plain, target, name)
         else:
             moved = [self.move(t, s, name) for t, s in zip(inputs, option.operands, strict=True)]
             if option.way is Way.LOOK_UP:

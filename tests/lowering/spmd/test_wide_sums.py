@@ -122,4 +122,4 @@ def test_a_bucket_lies_alike_in_every_group():
             assert got.gather().tolist() == [8 * i for i in range(n)]
         return [s.transfer.shapes for s in grad.plan(weights, x).steps if isinstance(s, Start)]
 
-    assert run_ranks(6, rank) == [[((1 + 5 + 3 + 3,),)]] * 6
+    assert run_ranks(6, rank) == [[((1, 1 + 5 + 3 + 3),)]] * 6
