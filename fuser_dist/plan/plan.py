@@ -95,7 +95,8 @@ class RankPlan:
     @property
     def sent_bytes(self) -> int:
         """What this rank sends in one call, padding included."""
-        return sum(sent_bytes(step, self.rank) for step in self.steps if isinstance(step, Start))
+        starts = (step for steps, _ in self._order for step in steps if isinstance(step, Start))
+        return sum(sent_bytes(start, self.rank) for start in starts)
 
     @property
     def peak_bytes(self) -> int:

@@ -50,6 +50,7 @@ OTHERS = [
     lambda x, y, i: ops.grouped_mm(y, x, ops.arange(2, 6, 3), precision="fp8"),
     lambda x, y, i: apply(OrderKey(), x),
     lambda x, y, i: ops.gelu(x, "tanh"),
+    lambda x, y, i: ops.dynamic_update_slice(y, y[:3, :4], (1, 2)),
     lambda x, y, i: ops.conv(x, x[:, :, :3], stride=2, padding=1),
     lambda x, y, i: ops.attention(x, x[:1], x[1:], True, dropout_p=0.5, seed=3),
     lambda x, y, i: ops.attention(x, x[:1], x[1:], dropout_p=0.5, seed=3),
