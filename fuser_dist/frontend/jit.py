@@ -16,11 +16,10 @@ from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.signature import Arguments, Parameters, Static, as_static, is_static
 from fuser_dist.frontend.tracing import trace, with_specs
 from fuser_dist.frontend.trees import tree_map
-from fuser_dist.frontend.watch import listening
+from fuser_dist.frontend.watch import is_our_own, listening
 from fuser_dist.ir.fusion import active_builder
 from fuser_dist.ir.target import Target
 from fuser_dist.ops.arguments import as_int
-from fuser_dist.ops.pointwise import Function
 from fuser_dist.ops.tensor_view import as_view
 from fuser_dist.ops.trace import current_trace
 from fuser_dist.report.plan import Plan
@@ -126,7 +125,7 @@ def _objects_behind(function: Callable[..., Any]) -> list[Any]:
             break
         function = function.__wrapped__
     instance = function.__self__ if inspect.ismethod(function) else function
-    if inspect.isroutine(instance) or isinstance(instance, Function):
+    if inspect.isroutine(instance) or is_our_own(instance):
         return []
     try:
         return Static(instance).objects

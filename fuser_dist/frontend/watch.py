@@ -110,12 +110,20 @@ class Watch:
             return None, [value.__func__, value.__self__]
         if type(value) is functools.partial:
             return None, [value.func, value.args, value.keywords]
+        if is_our_own(value):
+            return None, None
         slots = [n for kind in type(value).__mro__ for n in vars(kind).get("__slots__", ())]
         names = [*getattr(value, "__dict__", ()), *slots]
         if not names or hasattr(value, "__wrapped__") or type(value) is types.FunctionType:
             return None, None
         read = [n for n in names if (self._names is None or n in self._names) and n[:2] != "__"]
         return read, [getattr(value, name, None) for name in read]
+
+
+def is_our_own(value: Any) -> bool:
+    """Such an object, like an op or an executor, never changes what it computes."""
+    module = type(value).__module__
+    return module.startswith("fuser_dist.") and not module.startswith("fuser_dist.models")
 
 
 def _names_read(ran: set[types.CodeType]) -> set[str] | None:

@@ -17,6 +17,7 @@ from fuser_dist.collectives.host import start_on_host
 from fuser_dist.errors import FuserError
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.target import Target
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.plan import RankPlan
@@ -137,6 +138,11 @@ class CpuExecutable:
         self.number_inputs, self.link_seconds = number_inputs, backend.link_seconds
         self.constants = backend.upload(np.frombuffer(plan.memory.constants, np.uint8))
         self.seeks_nans = check_setting() == "nan"
+        launches = (
+            getattr(type(node.op), "launch", LibraryOp.launch) for node in plan.program.nodes
+        )
+        has_users_op = any(launch is not LibraryOp.launch for launch in launches)  # which may raise
+        self.shares_faults = plan.can_fail or has_users_op or self.seeks_nans
 
     def __call__(
         self, bases: list[int], numbers: list[Any], overwriting: Callable[[], None] | None
@@ -191,7 +197,7 @@ class CpuExecutable:
                     flying[step].append(partial(_sleep_until, link))
             if backend.recording is not None:
                 backend.recording.append((step, began, time.perf_counter()))
-        if plan.can_fail or nans:
+        if self.shares_faults:
             world.raise_any(failure or (nans.found if nans else None))
         elif failure:
             raise failure

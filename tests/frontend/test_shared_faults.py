@@ -41,6 +41,18 @@ def test_every_real_rank_raises():
         check_faults(name)
 
 
+def test_a_users_op_that_gives_a_wrong_shape_on_one_rank(on_the_host):
+    odd = fuser.custom_op("n->n", lambda x: x[: 2 - fuser.world().rank])
+
+    def rank():
+        x = fuser.shard(np.ones(4), mesh_of(2), ("x",))
+        with pytest.raises(fuser.FuserError, match="shape"):
+            fuser.jit(lambda x: ops.sum(odd(x)))(x)
+        assert total(x).item() == 4
+
+    run_ranks(2, rank)
+
+
 def test_one_rank_alone_may_still_read_a_replicated_result():
     def rank():
         ids = fuser.shard(np.arange(2), mesh_of(2), ("x",))
