@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from fuser_dist.errors import ShapeError
@@ -20,6 +21,19 @@ def as_int(value: Any, what: str) -> int:
     if whole.bit_length() > 128:
         raise ShapeError(f"{what} is {shown(whole)}, which does not fit int64")
     return whole
+
+
+def as_float(value: Any, what: str) -> float:
+    if hasattr(value, "__float__"):  # which a string, unlike a number, has not
+        with suppress(OverflowError, TypeError):
+            return float(value)
+    raise ShapeError(f"{what} must be a number that fits float64, got {shown(value)}")
+
+
+def as_list(values: Any, what: str) -> list[Any]:
+    if not isinstance(values, Iterable):
+        raise ShapeError(f"{what} must be a sequence, got {shown(values)}")
+    return list(values)
 
 
 def as_ints(values: Any, what: str) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Node, Op, Shard, Tensor, Type
 from fuser_dist.ir.target import Rates, Target
 from fuser_dist.ops import random, reduction
-from fuser_dist.ops.arguments import broadcast_shapes
+from fuser_dist.ops.arguments import as_float, broadcast_shapes
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.creation import Iota, Table, constant, iota, zeros
 from fuser_dist.ops.elementwise import exp, log, multiply, where
@@ -382,7 +382,7 @@ def _library(
     op: type[Attention], causal: bool, scale: float, p: float, noise: Sequence[TensorView]
 ) -> Attention:
     salt = (noise[1].tensor.op.value,) if noise else ()  # type: ignore[union-attr]
-    return op(bool(causal), float(scale), p, salt)
+    return op(bool(causal), as_float(scale, "attention: scale"), p, salt)
 
 
 def _check(q: TensorView, k: TensorView, v: TensorView, equal_lengths: bool) -> None:

@@ -15,7 +15,7 @@ from fuser_dist.ir.factors import Dim, Factor, Rule, Shape, broadcast_dims, dims
 from fuser_dist.ir.index import Index
 from fuser_dist.ir.nodes import Kind, Node, Op, Reader, Shard, Tensor, Type
 from fuser_dist.mesh.cuts import positions
-from fuser_dist.ops.arguments import as_axis, as_shape, broadcast_shapes, replaced
+from fuser_dist.ops.arguments import as_axis, as_list, as_shape, broadcast_shapes, replaced
 from fuser_dist.ops.creation import Iota, full, iota, table
 from fuser_dist.ops.elementwise import add, clip, where
 from fuser_dist.ops.pointwise import Broadcasting, astype, broadcast_index
@@ -284,6 +284,7 @@ def scatter_add(x: Operand, index: Operand, src: Operand, axis: int) -> TensorVi
 
 def _starts(x: TensorView, starts: Any, sizes: Shape, what: str) -> list[Any]:
     """As in JAX, a negative start counts from the end, and the window is moved inside `x`."""
+    starts = as_list(starts, f"{what}: starts")
     fits = len(sizes) == x.ndim and all(n <= m for n, m in zip(sizes, x.shape, strict=True))
     if len(starts) != x.ndim or not fits:
         raise ShapeError(

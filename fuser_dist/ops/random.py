@@ -94,7 +94,10 @@ def drop(
 ) -> TensorView:
     """Dropout by the random numbers at `position`."""
     if isinstance(p, TensorView):
-        threshold, scale = astype(round(p * 2**DROPOUT_BITS), INT32), where(p < 1, 1 / (1 - p), 0)
+        threshold, scale = (
+            astype(round(p * 2**DROPOUT_BITS), INT32),
+            (p < 1) / (1 - where(p < 1, p, 0)),
+        )
         scale.weak = True
         keep = apply(RandomBits(DROPOUT_BITS), seed, stream, position) >= threshold
         return where(keep, x * scale, 0)

@@ -13,7 +13,7 @@ from fuser_dist.ir import dtypes
 from fuser_dist.ir.dtypes import BOOL, FLOATS, INT64, DType, as_dtype, compute_dtype
 from fuser_dist.ir.factors import Rule, Shape, dims
 from fuser_dist.ir.nodes import Kind, Node, Op, Shard, Tensor, Type
-from fuser_dist.ops.arguments import Axes, as_axes, as_axis
+from fuser_dist.ops.arguments import Axes, as_axes, as_axis, as_float
 from fuser_dist.ops.creation import Iota
 from fuser_dist.ops.elementwise import equal, isinf, isnan, sign, sqrt, square, where
 from fuser_dist.ops.pointwise import Elementwise, Marker, astype, float_dtype, widened
@@ -169,7 +169,9 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> TensorView:
 def _variance(x: TensorView, axes: tuple[int, ...], correction: float) -> TensorView:
     wide = widened(x)
     squares = _reduce(square(wide - mean(wide, axes, keepdims=True)), "sum", axes)
-    return squares / builtins.max(math.prod(x.shape[i] for i in axes) - float(correction), 0.0)
+    return squares / builtins.max(
+        math.prod(x.shape[i] for i in axes) - as_float(correction, "correction"), 0.0
+    )
 
 
 def var(x: Operand, axis: Axes = None, correction: float = 0, keepdims: bool = False) -> TensorView:

@@ -14,7 +14,7 @@ from fuser_dist.ir.index import Index
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Op, Reader, Shard, Stretches, Tensor, Type
 from fuser_dist.mesh.cuts import count_before
-from fuser_dist.ops.arguments import as_axis, replaced
+from fuser_dist.ops.arguments import as_axis, as_list, replaced
 from fuser_dist.ops.pointwise import promoted
 from fuser_dist.ops.shape import View, expand_dims, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
@@ -210,7 +210,8 @@ def spread_range(x: TensorView, axis: int, picked: range, extent: int) -> Tensor
 
 
 def concat(arrays: Sequence[Operand], axis: int | None = 0) -> TensorView:
-    if len(arrays) == 0:
+    arrays = as_list(arrays, "concat: arrays")
+    if not arrays:
         raise ShapeError("concat: arrays is empty")
     parts = promoted(*arrays)
     if axis is None:
@@ -231,7 +232,7 @@ def concat(arrays: Sequence[Operand], axis: int | None = 0) -> TensorView:
 
 
 def stack(arrays: Sequence[Operand], axis: int = 0) -> TensorView:
-    parts = [as_view(array) for array in arrays]
+    parts = [as_view(array) for array in as_list(arrays, "stack: arrays")]
     for part in parts:
         if part.shape != parts[0].shape:
             raise ShapeError(f"stack: the shapes {parts[0].shape} and {part.shape} differ")

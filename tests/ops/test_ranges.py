@@ -79,6 +79,10 @@ def test_a_kernel_reports_the_value(monkeypatch):
         lambda x: ops.tril(x, 10**30),
         lambda x: x[10**5000],
         lambda x: ops.dropout(x, 0.5, 10**30),
+        lambda x: ops.var(x, correction=10**400),
+        lambda x: ops.attention(x[None], x[None], x[None], scale=10**400),
+        lambda x: ops.concat(3),
+        lambda x: ops.dynamic_slice(x, 0, (1, 1)),
         lambda x: ops.layer_norm(x, eps=10**400),
     ],
 )
