@@ -12,6 +12,7 @@ import numpy as np
 
 import fuser_dist as fuser
 from fuser_dist import DeviceMesh, ShardedArray
+from fuser_dist.models import chat
 from fuser_dist.models.decoder import HEAD, CheckpointError, Decoder, Weight
 from fuser_dist.models.files import CONFIG, Folder, Repository, library
 from fuser_dist.models.gpt2 import GPT2
@@ -83,6 +84,18 @@ class Checkpoint:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
+
+    def chat(self, message: str) -> list[int]:
+        """The tokens of a user's message in the chat template, up to the start of the answer."""
+        listed, apart = self.find("tokenizer_config.json"), self.find("chat_template.jinja")
+        settings = self._json(listed) if listed else {}
+        with _reading(apart or listed or Path(self.name)):
+            template = apart.read_text("utf-8-sig") if apart else chat.default_template(settings)
+            text = template and chat.render(template, settings, message)
+        if not text:
+            raise CheckpointError(f"{self.name} has no chat template")
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False).ids
+        return ids
 
     @cached_property
     def stop_tokens(self) -> list[int]:

@@ -100,7 +100,7 @@ class Decoder(ABC):
     def hidden(
         self, weights: Weights, tokens: TensorView, positions: TensorView, attend: Attend
     ) -> TensorView:
-        """The last hidden states of [batch, tokens] ids, which stand at `positions`."""
+        """The last hidden states of [batch, tokens] ids. Their `positions` broadcast to them."""
 
     def table(self) -> dict[str, Weight]:
         body = self.body_table()

@@ -1,4 +1,4 @@
-"""Greedy decoding with a sharded, donated cache of keys and values."""
+"""Decoding with a sharded, donated cache of keys and values."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -8,8 +8,10 @@ import numpy as np
 import fuser_dist as fuser
 from fuser_dist import FuserError, ShardedArray, TensorView, ops
 from fuser_dist.models.decoder import Decoder, Weights
+from fuser_dist.models.sampling import Sampling
 
-_CHUNK = 32  # tokens of the prompt that one call reads
+_LONGEST_CHUNK = 512  # tokens of each prompt that one call reads
+_READ_SINGLY = 4  # so few tokens are not worth a plan of their own
 _CACHE_STEP = 64  # a cache's length is a multiple of this, so that similar requests share plans
 
 
@@ -23,16 +25,25 @@ def new_cache(model: Decoder, weights: Weights, batch: int, length: int) -> list
 
 
 def _decode_step(
-    model: Decoder, weights: Weights, cache: Sequence[TensorView], tokens: TensorView, start: Any
+    model: Decoder,
+    weights: Weights,
+    cache: Sequence[TensorView],
+    tokens: TensorView,
+    start: Any,
+    padding: TensorView | None = None,
 ) -> tuple[TensorView, TensorView, list[TensorView]]:
-    """Reads [batch, n] tokens that stand from position `start` on, and must fit the cache.
+    """Reads [batch, n] tokens into the cache's slots from `start` on, which they must fit.
 
-    Gives the likeliest next token as [batch, 1], its logits, and the updated cache.
+    `padding` counts, for each row, the slots before its first token. Gives the likeliest next token
+    as [batch, 1], its logits, and the updated cache.
     """
     slots = ops.arange(cache[0].shape[3])
-    # Looking the positions up makes one outside the cache an error. `take` would accept -1.
-    positions = ops.embedding(start + ops.arange(tokens.shape[1]), slots[:, None])[:, 0]
-    visible = slots <= positions[:, None]
+    # Looking the slots up makes one outside the cache an error. `take` would accept -1.
+    own = ops.embedding(start + ops.arange(tokens.shape[1]), slots[:, None])
+    positions, visible = own[:, 0], slots <= own
+    if padding is not None:
+        positions = ops.maximum(positions - padding[:, None], 0)
+        visible &= slots >= ops.minimum(padding[:, None, None, None], own)  # padding sees itself
     cache = list(cache)
 
     def attend(i: int, q: TensorView, k: TensorView, v: TensorView, scale: float) -> TensorView:
@@ -47,24 +58,71 @@ decode_step = fuser.jit(_decode_step, static_argnames="model", donate_argnames="
 
 
 def generate(
-    model: Decoder, weights: Weights, prompt: Sequence[int], count: int, stop: Collection[int] = ()
-) -> Iterator[int]:
-    """Up to `count` greedy tokens after `prompt`, on every rank. A token in `stop` is the last."""
-    if not len(prompt):
-        raise FuserError("the prompt has no tokens")
+    model: Decoder,
+    weights: Weights,
+    prompt: Sequence[int] | Sequence[Sequence[int]],
+    count: int,
+    stop: Collection[int] = (),
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+) -> Iterator[Any]:
+    """Up to `count` tokens after `prompt`, on every rank. A token in `stop` is the last.
+
+    For a list of prompts, each step gives a list, with None for the rows that have ended.
+    """
+    sampling = Sampling(temperature, top_k, top_p, seed)
+    if len(prompt) and np.ndim(prompt[0]):
+        yield from _generate(model, weights, prompt, count, stop, sampling)
+    else:
+        yield from (row for (row,) in _generate(model, weights, [prompt], count, stop, sampling))
+
+
+def _aligned(prompts: Sequence[Any]) -> tuple[np.ndarray, np.ndarray, int]:
+    """The prompts, padded in front to end together and to fill whole chunks; the padding of each;
+    and the length of a chunk. That is a power of two, so few plans serve all lengths."""
+    rows = [np.asarray(own) for own in prompts]
+    for i, row in enumerate(rows):
+        name = f"prompt {i}" if len(rows) > 1 else "the prompt"
+        if not row.size:
+            raise FuserError(f"{name} has no tokens")
+        if row.ndim != 1 or row.dtype.kind not in "iu":
+            raise FuserError(f"{name} must be a list of token ids, got {prompts[i]!r}")
+    longest = max(map(len, rows))
+    chunk = 1 if longest <= _READ_SINGLY else min(1 << (longest - 1).bit_length(), _LONGEST_CHUNK)
+    padding = np.array([longest + -longest % chunk - len(row) for row in rows])
+    padded = [np.pad(row, (n, 0)) for row, n in zip(rows, padding, strict=True)]
+    return np.array(padded, np.int64), padding, chunk
+
+
+def _generate(
+    model: Decoder,
+    weights: Weights,
+    prompts: Sequence[Any],
+    count: int,
+    stop: Collection[int],
+    sampling: Sampling,
+) -> Iterator[list[int | None]]:
+    padded, padding, chunk = _aligned(prompts)
     if count < 1:
         return
-    length = len(prompt) + count - 1
-    model.check_length(length)
-    cache = new_cache(model, weights, 1, length + -length % _CACHE_STEP)
-    mesh, start = cache[0].mesh, 0
-    while start < len(prompt):
-        end = start + (_CHUNK if start + _CHUNK <= len(prompt) else 1)
-        tokens = fuser.shard(np.array([prompt[start:end]], np.int64), mesh)
-        token, _, cache = decode_step(model, weights, cache, tokens, start)
-        start = end
-    for position in range(start, length + 1):
-        yield (chosen := token.item())
-        if chosen in stop or position == length:
+    batch, read = padded.shape
+    length = read + count - 1
+    model.check_length(length - int(padding.min()))
+    cache = new_cache(model, weights, batch, length + -length % _CACHE_STEP)
+    mesh = cache[0].mesh
+    skipped = fuser.shard(padding, mesh)
+    for start in range(0, read, chunk):
+        tokens = fuser.shard(np.ascontiguousarray(padded[:, start : start + chunk]), mesh)
+        tokens, logits, cache = decode_step(model, weights, cache, tokens, start, skipped)
+    has_ended = [False] * batch
+    for step in range(count):
+        tokens = sampling.draw(logits, step) if sampling.temperature else tokens
+        chosen = tokens.gather()[:, 0].tolist()
+        row = [None if ended else token for token, ended in zip(chosen, has_ended, strict=True)]
+        yield row.copy()
+        has_ended = [token is None or token in stop for token in row]
+        if all(has_ended) or step == count - 1:
             return
-        token, _, cache = decode_step(model, weights, cache, token, position)
+        tokens, logits, cache = decode_step(model, weights, cache, tokens, read + step, skipped)

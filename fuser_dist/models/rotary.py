@@ -66,7 +66,7 @@ class Rotary:
         # With the first half's angles negated, both halves follow one formula.
         signed = np.outer((-1, 1), self.frequencies(size))
         wide = np.float64 if dtype == np.float64 else np.float32
-        angles = ops.astype(positions, wide)[:, None, None, None] * signed.astype(wide)
+        angles = ops.astype(positions, wide)[..., None, None, None] * signed.astype(wide)
         cos, sin = ops.cos(angles), ops.sin(angles)
 
         def rotate(x: TensorView) -> TensorView:

@@ -1,6 +1,7 @@
 import pytest
 
 from fuser_dist.cli import main
+from fuser_dist.cli.generate import as_text
 from tests.models.decoder_oracle import Oracle
 from tests.models.small_checkpoints import small_checkpoint, write_tokenizer
 from tests.support import mpiexec
@@ -32,3 +33,27 @@ def test_bad_input_prints_only_its_error(tmp_path, capsys, prompt, tokenizer, me
     assert main(["generate", "--model", str(tmp_path), "--prompt", prompt]) == 1
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out
+
+
+def test_several_messages_are_answered_through_the_chat_template(tmp_path, capsys):
+    oracle, tokenizer = Oracle(*small_checkpoint(tmp_path, "llama")), write_tokenizer(tmp_path)
+    messages = ["{{ 7 * 7 }}", "é"]
+    arguments = ["generate", "--model", str(tmp_path), "--chat", "--tokens", "9"]
+    arguments += [word for message in messages for word in ("--prompt", message)]
+    assert main(arguments) == 1
+    assert "has no chat template" in capsys.readouterr().err
+
+    (tmp_path / "tokenizer_config.json").write_text('{"bos_token": {"content": "<s>"}}')
+    template = "{{ bos_token }}{% for m in messages %}\n{{ m.role }}: {{ m.content }}{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(template, "utf-8-sig")
+    prompts = [tokenizer.encode(f"<s>user: {message}").ids for message in messages]
+    answers = [tokenizer.decode(oracle.greedy(prompt, 9)) for prompt in prompts]
+    assert main(arguments) == 0
+    assert capsys.readouterr().out == "\n\n".join(answers) + "\n"
+
+
+def test_text_comes_as_soon_as_its_letters_are_whole(tmp_path):
+    tokenizer = write_tokenizer(tmp_path)
+    first, second = (tokenizer.encode(text).ids for text in ("aé", "xyzw"))
+    pieces = as_text(tokenizer, [[], []], zip([*first, None], second, strict=True))
+    assert list(pieces) == ["a", "", "é", "\n\n", "xyzw", "\n"]

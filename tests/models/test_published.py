@@ -6,6 +6,7 @@ import torch
 
 import fuser_dist as fuser
 from fuser_dist import models
+from fuser_dist.cli import main
 from fuser_dist.testing import run_ranks
 from tests.models.hub import require_hub
 from tests.support import kinds, mesh_of
@@ -46,3 +47,24 @@ def test_logits_and_greedy_tokens_match_transformers(published, ranks):
 
     plan = fuser.jit(model.logits).plan(model.abstract_weights(mesh_of(ranks), np.float32), tokens)
     assert kinds(plan) == ["allreduce"] * (1 + 2 * model.cache_axes[0]) * (ranks > 1)
+
+
+def test_the_command_answers_a_chat_as_transformers_does(capsys):
+    name, question, transformers = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "Why is ice cold?",
+        require_hub(),
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    chat = [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    answer = theirs.generate(**prompt, max_new_tokens=COUNT, do_sample=False)
+    wanted = tokenizer.decode(answer[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
+    capsys.readouterr()
+    assert (
+        main(["generate", "--model", name, "--chat", "--dtype=float32", "--prompt", question]) == 0
+    )
+    assert capsys.readouterr().out == wanted + "\n"
