@@ -67,12 +67,20 @@ def _accept(roots: Sequence[Root], target: Target) -> tuple[str, Frame]:
     sums = sum(root.rows != space for root in by_kind[Kind.REDUCTION])
     if sums * frame.columns > COLUMN_SUMS_PER_BLOCK * target.largest_cluster:
         raise Refusal("the sums over rows would not fit in registers")
-    if frame.feeds_back:
-        strided = LONG_STRIDED_ROW * target.largest_cluster
-        long, together = (strided, 32) if space[-1][1] else (LONG_ROW, 1)
-        if frame.columns > long and frame.rows < together * target.multiprocessors:
-            raise Refusal("the rows are too long and too few to give each to one block")
+    if frame.feeds_back and _leaves_device_idle(roots, frame, target):
+        raise Refusal("the rows are too long and too few to give each to one block")
     return "normalization" if frame.feeds_back or crossed else "reduction", frame
+
+
+def _leaves_device_idle(roots: Sequence[Root], frame: Frame, target: Target) -> bool:
+    """Whether the rows are few, and so long that their blocks must read them again and again."""
+    if frame.space[-1][1]:
+        is_long = frame.columns > LONG_STRIDED_ROW * target.largest_cluster
+        return is_long and frame.rows < 32 * target.multiprocessors
+    held = {t for root in roots for t in root.reads if t.size * 2 >= frame.size}
+    nbytes = frame.columns * sum(tensor.dtype.itemsize for tensor in held)
+    fits = 0 < nbytes <= target.shared_bytes * target.largest_cluster * 7 // 8
+    return frame.columns > LONG_ROW and frame.rows < target.multiprocessors and not fits
 
 
 def _quantizing(roots: Sequence[Root]) -> Frame:

@@ -1,6 +1,5 @@
 """Ops that read or write at positions known only at run time."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,8 +23,6 @@ from fuser_dist.ops.reduction import UFUNCS
 from fuser_dist.ops.shape import broadcast_to, reshape
 from fuser_dist.ops.slicing import inset, narrow, pad
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
-
-_MOST_UNSORTED = 128  # values for one line of a scatter's result; more are sorted by their index
 
 
 @dataclass(frozen=True)
@@ -181,8 +178,7 @@ class Scatter(Op):
     def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
         index = _local_index(inputs[0], shard.result_blocks(self.axis), self.shape[self.axis])
         op, operands = replace(self, shape=shard.shape), (TensorView(index), TensorView(inputs[1]))
-        kept = math.prod(replaced(op.shape, self.axis, 1))
-        if inputs[1].size > _MOST_UNSORTED * kept:
+        if ops.runs.is_worth_sorting(op, inputs[1].size):
             return [ops.runs.scatter_by_sorting(op, *operands).tensor]
         return [apply(op, *operands).tensor]
 

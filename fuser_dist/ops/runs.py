@@ -95,6 +95,15 @@ class LastPositions(Op):
         return reader.compute("{0} ? {1} : -1", INT32, is_there, found)
 
 
+def is_worth_sorting(op: Scatter, size: int) -> bool:
+    """For `size` values. Unsorted, the values that fall into one tile of the result are taken one
+    by one, each in most of a microsecond. Sorting costs about five kernels more."""
+    targets = op.shape[op.axis]
+    sources = size * targets // math.prod(op.shape)  # for one line of the result
+    is_crowded = sources > 24 and targets < 8 * sources and size >= 1 << 16
+    return sources > 128 or is_crowded
+
+
 def _varying_axes(tensor: Tensor, depth: int = 0) -> set[int]:
     """Those along which it may change, counted from the end."""
     node = tensor.node

@@ -14,6 +14,7 @@ from fuser_dist.ops.slicing import Concat
 _WORTH_SHARING = 32  # instructions: dearer values with several uses are computed once
 _WORTH_A_TABLE = 10  # instructions: dearer values are computed before they are broadcast
 _STRETCH = 16
+_CACHED = 1 << 20  # bytes: a smaller table is cheap to look up again
 _DEEPEST = 40
 _DEAREST = 400
 _MOST_LEAVES = 24
@@ -27,6 +28,7 @@ class _Expression(NamedTuple):
     depth: int
     digits: int  # in an address, at worst: a reshape repeats its index for each axis
     leaves: frozenset[Tensor]  # what it reads
+    is_scattered: bool = False  # whether neighbouring elements look up unrelated addresses
 
     @property
     def is_too_large(self) -> bool:
@@ -60,7 +62,7 @@ def find_roots(
         is_root = result in places or role(node) is Role.ROOT or own.is_too_large
         if not is_root and own.cost and node.op.kind is Kind.POINTWISE:
             shared = uses.get(result, 0) > 1 and (
-                own.cost > _WORTH_SHARING or _reads_more(result, own.leaves)
+                own.cost > _WORTH_SHARING or own.is_scattered or _reads_more(result, own.leaves)
             )
             broadcast = widest.get(result, 0) >= _STRETCH * result.size
             is_root = shared or (broadcast and own.cost > _WORTH_A_TABLE)
@@ -85,7 +87,15 @@ def _expression(node: Node, inline: Mapping[Tensor, _Expression]) -> _Expression
         (len(parts) if branches else 1) + max((part.depth for part in parts), default=0),
         digits,
         frozenset[Tensor]().union(*(part.leaves for part in parts)),
+        any(part.is_scattered for part in parts) or _looks_up_elements(node),
     )
+
+
+def _looks_up_elements(node: Node) -> bool:
+    """Each such read takes a memory sector of its own. A look-up of whole rows does not."""
+    if not node.op.looks_up or node.inputs[0].nbytes <= _CACHED:
+        return False
+    return any(index.shape[-1] > 1 for index in node.inputs[1:])
 
 
 def _reads_more(result: Tensor, leaves: frozenset[Tensor]) -> bool:
