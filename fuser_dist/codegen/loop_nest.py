@@ -57,7 +57,7 @@ class LoopNest:
         self.open: set[IterDomain] = set()
         # Producers are computed left of all that derives from these, and held.
         self.uninlinable: set[IterDomain] = set()
-        self.in_step = {"row"}  # the roles whose loops have barriers inside
+        self.with_barriers = {"row"}  # the roles whose loops have barriers inside
         self.hold = Hold.REGISTERS
         self.unrolls = True  # its Group axes, as it must where they index registers
         self.stages = 1  # with 2, the next step's operands are fetched during this one

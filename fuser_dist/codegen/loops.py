@@ -115,7 +115,9 @@ class Loops:
         for leaf in self.nest.sequential():
             axis, stem = leaf, "i" if leaf.parallel_type is P.Group else "step"
             if stem == "step" and isinstance(leaf.origin, Split) and leaf is leaf.origin.outer:
-                allowed = BLOCKS + THREADS * self.nest.roles_of(leaf).isdisjoint(self.nest.in_step)
+                allowed = BLOCKS + THREADS * self.nest.roles_of(leaf).isdisjoint(
+                    self.nest.with_barriers
+                )
                 if all(piece.parallel_type in allowed for piece in leaf.origin.inner.pieces()):
                     axis, stem = leaf.origin.source, "first" if leaf.is_reduction else stem
             counters[leaf] = axis, Var(self._name(self._prefix + stem), axis.extent)

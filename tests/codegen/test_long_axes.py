@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fuser_dist import grad, jit, ops
+from fuser_dist.errors import ShapeError
 from fuser_dist.ir.target import Target
 from tests.codegen.kernel_checks import check, normal, on_device, planned
 from tests.support import BF16
@@ -132,3 +133,20 @@ def test_kernels_over_large_tensors_have_blocks_for_the_device(f, shapes):
     for kernel in planned(f, *shapes):
         if math.prod(axis.extent for axis in kernel.launch.loop_domain) >= 2**19:
             assert math.prod(kernel.launch.grid) >= Target().multiprocessors * 3 // 4
+
+
+def test_a_bad_index_among_many_is_reported():
+    index = integers(0, 300, 9000)
+    index[8000] = 300
+    arrays = map(on_device, (normal(300), index, normal(9000)))
+    with pytest.raises(ShapeError, match="index 300 is out of range"):
+        jit(lambda *given: ops.scatter_add(*given, 0))(*arrays).gather()
+
+
+def test_a_scatter_repeats_bit_for_bit_and_keeps_an_infinity_in_its_place():
+    index, values = integers(0, 2, 20_000), normal(20_000)
+    values[np.flatnonzero(index == 0)[0]] = np.inf
+    f, arrays = jit(lambda *given: ops.scatter_add(*given, 0)), (normal(3000), index, values)
+    first, second = (f(*map(on_device, arrays)).gather() for _ in range(2))
+    assert first.tobytes() == second.tobytes()
+    assert np.flatnonzero(~np.isfinite(first)).tolist() == [0]

@@ -72,7 +72,7 @@ def _nest(problem: Problem, length: int, outer: bool, width: int, may_split: boo
     nest = LoopNest.over(problem.segment, row=frame.rows, column=length)
     rows, columns = nest.axes
     nest.open.add(rows)
-    nest.in_step.add("column")
+    nest.with_barriers.add("column")
     if width > 1:
         vectors = nest.peel(rows if outer else columns, width, P.Vectorize)
         rows, columns = (vectors, columns) if outer else (rows, vectors)
