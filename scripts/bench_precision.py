@@ -84,28 +84,25 @@ def layer_inputs():
 def layer(kernels=False):
     """The sides take turns. Each run follows a rest, or else ten follow each other without one."""
     step, inputs = fuser.jit(layer_gradients, "precision"), layer_inputs()
-    sides = [(precision, *inputs) for precision in PRECISIONS]
+    sides = [partial(step, precision, *inputs) for precision in PRECISIONS]
+    plain, fp8 = (side()[0].gather().astype(np.float32) for side in sides)
+    print(f"layer: results differ by {np.linalg.norm(fp8 - plain) / np.linalg.norm(plain):.1%}")
 
-    def rested(arguments):
+    def milliseconds(side, count):
+        def run():
+            for _ in range(count):
+                side()
+
         time.sleep(REST_SECONDS)
-        return fuser.benchmark(lambda: step(*arguments), 1, 0).max_of_min_ms
+        return fuser.benchmark(run, 1, int(count > 1)).max_of_min_ms / count
 
-    def sustained(arguments):
-        return (
-            fuser.benchmark(lambda: [step(*arguments) and 0 for _ in range(10)], 1, 1).max_of_min_ms
-            / 10
-        )
-
-    for name, measure, rounds in (("rested", rested, ROUNDS), ("sustained", sustained, 2)):
-        plain, fp8 = np.min([[measure(own) for own in sides] for _ in range(rounds)], 0)
-        print(
-            f"layer, {name}: bfloat16 {plain:.2f} ms, FP8 {fp8:.2f} ms, {plain / fp8:.3f} times",
-            flush=True,
-        )
-    for arguments in sides[::-1] if kernels else ():
+    for name, count, rounds in (("rested", 1, ROUNDS), ("sustained", 10, 2)):
+        plain, fp8 = np.min([[milliseconds(s, count) for s in sides] for _ in range(rounds)], 0)
+        print(f"{name}: bfloat16 {plain:.2f} ms, FP8 {fp8:.2f} ms, {plain / fp8:.3f} times")
+    for side in sides[::-1] if kernels else ():
         time.sleep(REST_SECONDS)
-        for own in fuser.profile(partial(step, *arguments), 1, 0).steps_by_rank[0]:
-            print(f"{own.end_ms - own.start_ms:7.3f} ms  {own.name}: {own.what[:60]}", flush=True)
+        for own in fuser.profile(side, 1, 0).steps_by_rank[0]:
+            print(f"{own.end_ms - own.start_ms:7.3f} ms  {own.name}: {own.what[:60]}")
 
 
 def loss():
@@ -124,7 +121,7 @@ def loss():
             )
             losses.append(float(own.item()))
         ends.append(np.mean(losses[-LAST_STEPS:]))
-        print(f"loss in {precision or 'bfloat16'}: {losses[0]:.4f} to {ends[-1]:.4f}", flush=True)
+        print(f"loss in {precision or 'bfloat16'}: {losses[0]:.4f} to {ends[-1]:.4f}")
     print(f"FP8 ends {ends[1] / ends[0] - 1:+.2%} from bfloat16, on {len(text)} bytes of text")
 
 

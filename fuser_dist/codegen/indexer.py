@@ -51,6 +51,7 @@ class Indexer(Values):
         self.accesses: list[Access] = []
         self.roots: dict[Tensor, Value] = {}  # at the position that the current iteration is at
         self.staged: dict[tuple[int, Index], Value] = {}  # loads that a scheduler serves itself
+        self.choices: list[Value] = []  # the tests that pick a part of a concatenation
         self.needs_wide_index = False
         # Whether tensors as large as the iteration space should leave the L2 cache first.
         self.reads_once = False
@@ -261,6 +262,7 @@ class Indexer(Values):
         condition = self.position(whole if rest.low >= 0 and rest.high < self.width else test)
         outer, branches = self._guard, []
         guards = [self.make(form, "bool", condition) for form in ("{0} >= 0", "{0} < 0")]
+        self.choices.append(guards[0])
         guards = [self.make("{0} && {1}", "bool", outer, own) if outer else own for own in guards]
         self._opposites[guards[1]] = guards[0], outer
         for self._guard, branch in zip(guards, (yes, no), strict=True):

@@ -35,7 +35,7 @@ class Rates:
     @property
     def fp8_flops(self) -> float:
         """Tensor cores are twice as fast in 8 bits, but block scales take back part of that."""
-        return 1.45 * self.half_flops
+        return 1.5 * self.half_flops
 
     @property
     def tf32_flops(self) -> float:

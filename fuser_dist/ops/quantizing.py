@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fuser_dist import ops
-from fuser_dist.ir.dtypes import E4M3, FLOAT32, LARGEST_E4M3, DType
+from fuser_dist.ir.dtypes import E4M3, FLOAT32, HALVES, LARGEST_E4M3, DType
 from fuser_dist.ir.factors import Dim, Dims, Factor, Rule, Shape, dims
 from fuser_dist.ir.nodes import Kind, Node, Op, Shard, Tensor, Type
 from fuser_dist.mesh.cuts import block_cuts, positions
@@ -181,7 +181,7 @@ class Quantize(Blockwise):
         maxima = given[0] if given else BlockMaxima(self.summed, self.square).numpy(x)
         scales = np.maximum(maxima * _PER_STEP, np.float32(_LEAST_SCALE))
         steps = x * spread(1 / scales, self.sides, x.shape)
-        return np.clip(steps, -LARGEST_E4M3, LARGEST_E4M3).astype(E4M3), scales
+        return steps.astype(E4M3), scales
 
     def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
         x, maxima = map(TensorView, inputs)
@@ -192,10 +192,7 @@ class Quantize(Blockwise):
         if not x.size:
             return [ops.zeros(x.shape, E4M3).tensor, scales.tensor]
         steps = ops.astype(x, FLOAT32) * self.for_elements(shard, 1 / scales)
-        return [
-            ops.astype(ops.clip(steps, -LARGEST_E4M3, LARGEST_E4M3), E4M3).tensor,
-            scales.tensor,
-        ]
+        return [ops.astype(steps, E4M3).tensor, scales.tensor]
 
 
 @dataclass(frozen=True)
@@ -225,5 +222,5 @@ class Dequantize(Blockwise):
 
 def quantize(x: TensorView, summed: int, square: bool) -> Sequence[TensorView]:
     """The codes and the scales of matrices that a product sums along the axis `summed`."""
-    x = x if x.dtype.itemsize <= FLOAT32.itemsize else ops.astype(x, FLOAT32)
+    x = x if x.dtype in HALVES else ops.astype(x, FLOAT32)
     return apply_all(Quantize(summed, square), x, apply(BlockMaxima(summed, square), x))

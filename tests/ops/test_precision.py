@@ -1,5 +1,6 @@
 """`precision="fp8"` and `"tf32"`, against the recipe written out in float64 on unsharded data."""
 
+import random
 from dataclasses import replace
 
 import ml_dtypes
@@ -11,6 +12,7 @@ from fuser_dist import Stored, Strided, models, ops
 from fuser_dist.ir.target import Target
 from fuser_dist.testing import run_ranks
 from tests.emulation import emulate
+from tests.placing import random_mesh, random_spec
 from tests.support import BACKEND, BF16, assert_close, assert_matches, kinds, mesh_of
 
 E4M3 = ml_dtypes.float8_e4m3fn
@@ -259,3 +261,23 @@ def test_a_model_trains_alike_on_any_mesh():
     assert alone != plain and alone[-1] < alone[0]
     assert_close(alone, plain, 0.01)
     assert_close(run_ranks(4, lambda: losses(model, mesh_of(2, 2)))[0], alone, 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_meshes_specs_and_extents(seed):
+    rng = random.Random(seed)
+    mesh, batch = random_mesh(rng, rng.choice([(2, 2), (3,), (4,), (1, 2)]), 4), rng.randint(1, 4)
+    m, n, k = (rng.choice([1, 64, 130, 255, 256, 384]) for _ in range(3))
+    arrays = x, w, g = uneven(batch, m, k), uneven(n, k, seed=1), uneven(batch, m, n, seed=2)
+    specs = [random_spec(rng, mesh, own.shape, stored=0.3) for own in arrays]
+    wanted = linear_oracle(x.reshape(-1, k), w, g.reshape(-1, n))
+
+    def rank():
+        given = [fuser.shard(own, mesh, spec) for own, spec in zip(arrays, specs, strict=True)]
+        results, plain = with_gradients(linear)(*given), with_gradients(ops.linear)(*given)
+        for got, right, twin in zip(results, wanted, plain, strict=True):
+            assert_matches(got, right.reshape(got.shape), CLOSE)
+            # Merging the rows forgets which of them had a cut axis of extent 1.
+            assert got.local_slices == twin.local_slices or 1 in (batch, m)
+
+    run_ranks(4, rank)

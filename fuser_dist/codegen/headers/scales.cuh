@@ -6,14 +6,28 @@ typedef Pack<float8_e4m3fn, PATCH> Codes;
 // A block's largest magnitude becomes the largest e4m3. The least scale has a finite reciprocal.
 DEVICE float scale_of(float largest) { return Max::of(largest * (1.0f / 448.0f), 0x1p-126f); }
 
+// Without their signs, floats are in the order of their bits, with NaN on top. So two in half
+// precision are compared at once.
+template <typename T> DEVICE uint32 larger_sizes(uint32 sizes, uint32 word) {
+  if constexpr (sizeof(T) == 4) return Max::of(sizes, word & 0x7fffffffu);
+#if __CUDA_ARCH__
+  return __vmaxu2(sizes, word & 0x7fff7fffu);
+#else
+  return Max::of(sizes & 0xffffu, word & 0x7fffu) | Max::of(sizes & 0xffff0000u, word & 0x7fff0000u);
+#endif
+}
+
 template <bool BY_LANE, typename T> DEVICE void largest_in_patch(const Pack<T, PATCH>* patch, float* largest) {
+  constexpr int WORDS = sizeof(patch->words) / 4;
+  Pack<T, PATCH> sizes[BY_LANE ? 1 : PATCH] = {};
 #pragma unroll
-  for (int i = 0; i < PATCH; ++i) {
-    largest[i] = fabs(BY_LANE ? patch[0].at(i) : patch[i].at(0));
-#pragma unroll
-    for (int j = 1; j < PATCH; ++j)
-      largest[i] = Max::of(largest[i], fabs(BY_LANE ? patch[j].at(i) : patch[i].at(j)));
+  for (int i = 0; i < PATCH * WORDS; ++i) {
+    uint32& own = BY_LANE ? sizes[0].words[i % WORDS] : sizes[i / WORDS].words[0];
+    own = larger_sizes<T>(own, patch[i / WORDS].words[i % WORDS]);
   }
+#pragma unroll
+  for (int i = 0; i < PATCH; ++i)
+    largest[i] = BY_LANE ? sizes[0].at(i) : Max::of(sizes[i].at(0), sizes[i].at(1));
 }
 
 // Each of these gives a thread the 8 scales of its patch. `slots` has room for 1024 floats.

@@ -23,7 +23,7 @@ from fuser_dist.mesh.parallel_type import ParallelType as P
 from fuser_dist.ops.quantizing import BLOCK, LANES
 
 PATCHES = BLOCK // LANES  # threads along each side of the tile
-BYTES_IN_FLIGHT = 256  # of one thread
+BYTES_IN_FLIGHT = 512  # of one thread
 _MAIN, _TURNED = ("line", "vector"), ("turned_line", "turned_vector")  # the roles within a tile
 
 
@@ -64,7 +64,7 @@ def _nest(problem: Problem, along: int, roles: Sequence[str], ahead: int = LANES
     nest.tile(lines, P.TIDy, (LANES // ahead, P.Group), (ahead, P.Group))
     nest.uninlinable.add(nest.leaves(P.Group)[-1])
     nest.tile(vector, P.TIDx, (LANES, P.Vectorize))
-    nest.resident = 2
+    nest.resident = 2  # with three, the patches spill and kernels take half as long again
     return nest
 
 
@@ -107,7 +107,11 @@ def lower(problem: Problem, nest: LoopNest) -> Code:
         _scale_index(own, (BLOCK, BLOCK))
     with main.loops.within(out, "tile"):
         with sweep(out, main.loops, loads, *_MAIN):
-            do_lanes(out, work, kept)
+            # In each branch the compiler drops the other part of a concatenation.
+            test = next((own for own in indexer.choices if LANE not in own.loops), None)
+            for opening in (f"if ({out.name(test)})", "else") if test else ("",):
+                with out.scope(opening):
+                    do_lanes(out, work, kept)
         found: dict[tuple[Tensor, Shape], str] = {}  # a weight's two roundings share their scales
         slots = out.shared("float", 4 * BLOCK * LANES)
         for node in _rounding(problem):
