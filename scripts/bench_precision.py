@@ -2,7 +2,7 @@
 
 python scripts/bench_precision.py [layer] [loss] [--kernels]
 
-`bench_products.py` runs both. The layer is timed forward and backward, with all its gradients.
+`bench_products.py fp8` runs both. The layer is timed forward and backward, with all its gradients.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from bench_llama import random_weights
 
 import fuser_dist as fuser
 from fuser_dist import models, ops
@@ -41,14 +42,6 @@ SMALL = replace(
     num_key_value_heads=2,
 )
 STEPS, BATCH, LENGTH, RATE, LAST_STEPS = 200, 16, 256, 2e-3, 20
-
-
-def random_weights(model, dtype):
-    specs = model.abstract_weights(fuser.DeviceMesh([0]), dtype)
-    return {
-        name: random_like(spec, seed, mean=float(len(spec.shape) == 1), deviation=0.02)
-        for seed, (name, spec) in enumerate(specs.items())
-    }
 
 
 def layer_gradients(precision, x, weights, cotangent):

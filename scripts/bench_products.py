@@ -10,6 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import bench_precision
 import numpy as np
 import torch
 from peers import as_torch, wrapped
@@ -190,14 +191,18 @@ PARTS = {"mlp": mlps, "grouped": grouped_products, "epilogues": epilogues, "bare
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all by default")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}, fp8; all by default")
     parser.add_argument("--runs", type=int, default=5, help="0 only fills the kernel cache")
     parser.add_argument("--json", type=Path)
     options, rows = parser.parse_args(), []
-    if unknown := set(options.parts) - set(PARTS):
+    if unknown := set(options.parts) - {*PARTS, "fp8"}:
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     print(torch.cuda.get_device_name())
-    for part in options.parts or PARTS:
+    for part in options.parts or [*PARTS, "fp8"]:
+        if part == "fp8":  # its peer is bfloat16, and it prints its own figures
+            bench_precision.layer()
+            bench_precision.loss()
+            continue
         print(f"\n{part:52} ours ms  peer ms  peer / ours")
         ratios = []
         for case in PARTS[part]():
