@@ -90,6 +90,8 @@ def test_tiles_fit_a_device_with_little_shared_memory(monkeypatch):
         return ops.scatter_add(x, ops.astype(values, np.int64), values, 1)
 
     assert_launchable(planned(scattered, (64, 8192), (64, 8), dtype=np.float64), small)
+    for length in (8192, 100_000):
+        assert_launchable(planned(ops.argsort, (length,), dtype=np.float64), small)
     assert_launchable(planned(lambda *x: sum(x).T, *[(8192, 2)] * 5), small)
 
 

@@ -51,12 +51,15 @@ def schedule(problem: Problem) -> LoopNest:
     # Each block reads the counts of all parts, which must stay small beside the row itself.
     filling = RESIDENT * problem.target.multiprocessors // frame.rows
     parts = max(1, min(filling, math.isqrt(frame.columns // 64)))
-    steps = ceil_div(frame.columns, parts * THREADS * ITEMS)
+    room = problem.target.shared_bytes - 4 * (counters(THREADS) + 2 * DIGITS)
+    item_bytes = compute_dtype(node.inputs[0].dtype).itemsize + INT32.itemsize
+    items = max(1, min(ITEMS, room // (THREADS * item_bytes)))
+    steps = ceil_div(frame.columns, parts * THREADS * items)
     nest = LoopNest.over(problem.segment, row=frame.rows, column=frame.columns)
     rows, columns = nest.axes
     nest.open.add(rows)
     rows.parallelize(P.BIDx)
-    tile = (THREADS // 32, P.TIDx), (ITEMS, P.Group), (32, P.TIDx)
+    tile = (THREADS // 32, P.TIDx), (items, P.Group), (32, P.TIDx)
     nest.tile(columns, P.BIDy, (steps, P.Serial), *tile)
     nest.hold_last_groups()
     nest.resident = RESIDENT
