@@ -37,6 +37,11 @@ class LibraryOp(Op):
         return self.name
 
     @property
+    def overwrites(self) -> int | None:
+        """The operand in whose place it can write its first result."""
+        return None
+
+    @property
     def is_weight_gradient(self) -> bool:
         """If so, nothing but the optimizer needs it, and it may be kept back to fill a wait."""
         return False

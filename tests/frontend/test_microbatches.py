@@ -165,6 +165,25 @@ def test_neither_the_plan_nor_its_memory_grows():
     assert 45 < many.estimated_seconds / few.estimated_seconds < 64
 
 
+@pytest.mark.parametrize("dtype", [BF16, np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(40, 24), (7, 3), (256, 512)])
+def test_a_gemm_adds_into_its_accumulator(dtype, shape):
+    x, g = (RNG.normal(size=(96, n)).astype(dtype) for n in shape)
+
+    def both_ways(w, x, g):
+        w, transposed = (ops.astype(own, dtype) for own in w)
+        return ops.sum(ops.astype((x @ w + ops.linear(x, transposed)) * g, np.float64))
+
+    f = fuser.jit(fuser.grad(both_ways, microbatches=3, batch_argnums=(1, 2)))
+    w = [np.zeros(own, np.result_type(dtype, np.float32)) for own in (shape, shape[::-1])]
+    wanted = x.astype(np.float64).T @ g.astype(np.float64) / 3
+    for _ in range(3):
+        for got, own in zip(f(w, x, g), (wanted, wanted.T), strict=True):
+            assert_matches(got, own)  # to float32's precision, so no product was rounded
+    calls = [k for k in f.plan(w, x, g).kernels if k.call]
+    assert [k.reads[2].buffer is k.writes[0].buffer for k in calls] == [True, True]
+
+
 def test_stored_weights_and_their_gradients_stay_cut():
     (_, whole), (plan, peak) = (mlp_plan(n, (Stored("x"), None)) for n in (1, 4))
     assert [t.routine for t in transfers(plan)].count("reduce_scatter") == 3 * 4

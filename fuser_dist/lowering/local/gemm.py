@@ -38,6 +38,11 @@ class Gemm(ProductOp):
     gelu: bool = False
     keeps_input: bool = False
     tf32: bool = False
+    adds: float | None = None  # if so, the result is a third operand plus that times the product
+
+    @property
+    def overwrites(self) -> int | None:
+        return None if self.adds is None else 2
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         shape = (*inputs[0].shape[:2], inputs[1].shape[2])
@@ -45,7 +50,7 @@ class Gemm(ProductOp):
 
     def numpy(self, *arrays: np.ndarray) -> Any:
         a, b = map(in_tf32, arrays[:2]) if self.tf32 else arrays[:2]
-        product = a @ b
+        product = a @ b if self.adds is None else arrays[2] + a @ b * self.adds
         product = product + arrays[2] if self.bias else product
         result = TanhGelu().numpy(product) if self.gelu else product
         return (result, product) if self.keeps_input else result
@@ -53,6 +58,9 @@ class Gemm(ProductOp):
     def results(
         self, reader: Reader, node: Node, index: Sequence[Index], product: Any
     ) -> Sequence[Any]:
+        if self.adds is not None:
+            total = reader.read(node.inputs[2], index)
+            return [reader.compute(f"{{0}} + {{1}} * {self.adds!r}f", self.dtype, total, product)]
         if self.bias:
             bias = reader.read(node.inputs[2], index[2:])
             product = reader.compute("{0} + {1}", self.dtype, product, bias)
@@ -76,7 +84,8 @@ class Gemm(ProductOp):
         return layout.strides[0] >= 0 and leading_dimension(layout) is not None
 
     def __str__(self) -> str:
-        return "gemm" + " tf32" * self.tf32 + "+bias" * self.bias + "+gelu" * self.gelu
+        after = "+bias" * self.bias + "+gelu" * self.gelu + "+total" * (self.adds is not None)
+        return "gemm" + " tf32" * self.tf32 + after
 
 
 def leading_dimension(layout: Layout) -> tuple[bool, int] | None:

@@ -10,13 +10,19 @@ from fuser_dist.ir.fusion import Fusion, Rewriter, current_builder, rewrite
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.ir.target import Target
+from fuser_dist.lowering.local.accumulating import offer_accumulating_gemm
 from fuser_dist.lowering.local.gemm import offer_gemm
 from fuser_dist.lowering.local.grouped_gemm import offer_grouped_gemm
 from fuser_dist.lowering.local.offers import Offer, Provider, Surroundings
 from fuser_dist.lowering.local.scaled_gemm import offer_scaled_gemm
 
 # Asked in this order, and before the op's own launch. The first offer wins.
-PROVIDERS: list[Provider] = [offer_scaled_gemm, offer_gemm, offer_grouped_gemm]
+PROVIDERS: list[Provider] = [
+    offer_scaled_gemm,
+    offer_accumulating_gemm,
+    offer_gemm,
+    offer_grouped_gemm,
+]
 
 
 def choose_libraries(fusion: Fusion, target: Target) -> Fusion:

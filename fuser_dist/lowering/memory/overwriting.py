@@ -18,6 +18,10 @@ def may_overwrite(step: Work, old: Buffer, new: Buffer) -> bool:
     `x + 1` and `softmax(x)`, but not in `x + x.T`. A greedy kernel never qualifies: a sort or a
     scatter writes elsewhere than it reads. The caller makes sure that no later step needs `old`.
     """
+    if isinstance(step, Kernel) and step.call and (operand := step.call.overwrites) is not None:
+        read, write = step.reads[operand], step.writes[0]
+        only = [p for p in step.places if p.buffer in (old, new)] == [read, write]
+        return only and _same_addresses(read, write)
     work = step.work if isinstance(step, Kernel) else None
     if not isinstance(work, Segment) or work.scheduler == "greedy":
         return False

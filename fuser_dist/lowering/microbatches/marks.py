@@ -105,12 +105,17 @@ class Stacked(LoopResult):
 class Update(Broadcasting):
     """Its result overwrites its first operand, which starts as zeros before the loop."""
 
+    def on_chunk(self, shape: Shape) -> None:
+        return None
+
 
 @dataclass(frozen=True)
 class Accumulate(Update):
+    """It stays whole until libraries are chosen, so that a GEMM can absorb it."""
+
     scale: float
 
-    def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
+    def composite(self, *inputs: Tensor) -> Sequence[Tensor]:
         total, term, _ = map(TensorView, inputs)
         return [(total + ops.astype(term, total.dtype) * self.scale).tensor]
 

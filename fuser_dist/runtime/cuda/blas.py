@@ -70,7 +70,8 @@ class _Problem:
         if self.swapped:
             matrices[:2] = matrices[1::-1]
         wide = FLOAT64 if gemm.dtype == FLOAT64 else FLOAT32
-        self.one, self.zero = np.ones((), wide), np.zeros((), wide)
+        self.alpha = np.array(1 if gemm.adds is None else gemm.adds, wide)
+        self.beta = np.array(gemm.adds is not None, wide)
         self.desc = owned(
             self,
             lt.matmul_desc_create(
@@ -211,15 +212,16 @@ class GemmCall:
         a, b = kernel.reads[1::-1] if problem.swapped else kernel.reads[:2]
         places = a, b, kernel.writes[0], kernel.reads[-1], kernel.writes[-1]
         self._places = [(place.buffer.slot, place.start) for place in places]
-        self._constants = [x.ctypes.data for x in (problem.one, problem.zero, problem.choice)]
+        self._constants = [x.ctypes.data for x in (problem.alpha, problem.beta, problem.choice)]
 
     def __call__(self, slots: Sequence[int], workspace: int, stream: int) -> None:
-        problem, (one, zero, algorithm) = self._problem, self._constants
-        a, b, result, bias, kept = [slots[slot] + start for slot, start in self._places]
-        problem.point_to(bias, kept)
+        problem, (alpha, beta, algorithm) = self._problem, self._constants
+        a, b, result, last, kept = [slots[slot] + start for slot, start in self._places]
+        problem.point_to(last, kept)  # the last operand is a bias, or what the product is added to
+        total = result if problem.gemm.adds is None else last
         of_a, of_b, of_result = problem.layouts
         lt.matmul(
-            *(problem.blas.handle, problem.desc, one, a, of_a, b, of_b, zero),
-            *(result, of_result, result, of_result, algorithm),
+            *(problem.blas.handle, problem.desc, alpha, a, of_a, b, of_b, beta),
+            *(total, of_result, result, of_result, algorithm),
             *(workspace, self.workspace_bytes, stream),
         )
