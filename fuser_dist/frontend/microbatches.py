@@ -29,7 +29,7 @@ def over_microbatches(
     """
     args = [_checked(arg, i, count) if i in batch else arg for i, arg in enumerate(args)]
     trace = current_trace()
-    if count == 1:
+    if count == 1 and len(trace.meshes) < 2:  # a pipeline needs a loop, to be estimated whole
         value, grads, aux = once(args)
         return value, grads, _each(lambda x: _firm(x)[None], aux)
     unrolled = trace.open_gradients or trace.scope.region or trace.scope.derived

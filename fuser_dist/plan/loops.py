@@ -20,6 +20,11 @@ class Loop:
     jobs: tuple[Job, ...]
     steps: tuple[Steps, ...]  # this rank's, for each job
 
+    @property
+    def runs_once(self) -> bool:
+        """Whether its steps simply run as they are listed."""
+        return self.count == 1 and not self.stages
+
     @cached_property
     def turns(self) -> list[Turn]:
         """Of all stages. They are worked out when first needed, which is not while planning."""

@@ -8,12 +8,13 @@ from fuser_dist.plan.steps import Step
 from fuser_dist.report.facts import duration, listed
 
 _LETTERS = {"forward": "F", "backward": "B", "forward and backward": "FB", "weight gradients": "W"}
+_KINDS = {*_LETTERS, "handover"}
 _MOST_TURNS = 24  # that are shown of one stage
 
 
 def loop_lines(plan: RankPlan) -> Iterator[str]:
     for loop in plan.loops:
-        if loop.count > 1:
+        if not loop.runs_once:
             where = f" on {len(loop.stages)} stages" if loop.stages else ""
             yield f"{loop.count} microbatches{where} take {duration(loop.seconds)}"
             for stage in range(len(loop.stages)):
@@ -42,5 +43,5 @@ def headings(plan: RankPlan) -> dict[Step, str]:
             where = f", {where}" if loop.stages else ""
             often = f"{job.name}{where}, {loop.count} times"
             if steps:
-                found[steps[0]] = often if loop.count > 1 else f"{job.name} the microbatches"
+                found[steps[0]] = often if job.name in _KINDS else f"{job.name} the microbatches"
     return found

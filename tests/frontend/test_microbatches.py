@@ -194,6 +194,17 @@ def test_stored_weights_and_their_gradients_stay_cut():
     assert peak <= whole + picked + part + 3 * 1024 * 1024 * 6 // 8
 
 
+def test_what_is_made_of_a_stored_weight_is_not_kept_whole():
+    def loss(weights, x):
+        return mlp_loss([ops.sort(w, axis=0) for w in weights], x)
+
+    weights = [ArraySpec((1024, 1024), np.float32, mesh_of(8), (Stored("x"), None))] * 4
+    x = ArraySpec((64, 1024), BF16, mesh_of(8), ("x", None))
+    f = fuser.jit(fuser.grad(loss, microbatches=2, batch_argnums=1))
+    (before,) = f.plan(weights, x, rank=0, backend="cpu").loops[0].steps
+    assert max(place.nbytes for step in before for place in step.places) <= 1024 * 1024 * 4 // 8
+
+
 def test_mistakes():
     grad = partial(fuser.grad, lambda w, x: ops.sum(w * x))
     with pytest.raises(

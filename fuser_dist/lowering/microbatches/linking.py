@@ -98,7 +98,7 @@ class Linker:
             writers.update(dict.fromkeys(written, i))
             if section.job.is_handover:  # other sections run while it uses its temporaries
                 copies.update(dict.fromkeys(written, max(readers[i].values())))
-        for buffer, depth in copies.items() if own.count > 1 else ():
+        for buffer, depth in copies.items() if own.count > 1 or own.stages else ():
             if buffer.role is Role.TEMPORARY:
                 self._held[buffer] = self._held.get(buffer, (first,))[0], len(self.steps) - 1
                 if depth > 1:

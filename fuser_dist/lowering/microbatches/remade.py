@@ -22,7 +22,8 @@ def remade_nodes(fusion: Fusion, inside: Inside) -> set[Node]:
 
     - views;
     - what is the same for all microbatches, but larger than what it is made from: a causal mask,
-      or the gather of a `Stored` weight. A cast to bfloat16 is not, so it is made once;
+      or the gather of a `Stored` weight and what is made of that. A cast to bfloat16 is not, so
+      it is made once;
     - what is the same for all microbatches, and lies in a `checkpoint` of the loop;
     - what is made from the batch on a mesh that spans the stages of a pipeline.
     """
@@ -37,6 +38,7 @@ def remade_nodes(fusion: Fusion, inside: Inside) -> set[Node]:
 
     remade: set[Node] = set()
     sources: dict[Tensor, set[Tensor]] = {}  # what a remade tensor is made from
+    gathered: set[Node | None] = set()  # a whole `Stored` weight, or something as large made of it
     from_batch: set[Node | None] = set()
     for node in fusion.nodes:
         op, kind = node.op, node.op.kind
@@ -49,8 +51,10 @@ def remade_nodes(fusion: Fusion, inside: Inside) -> set[Node]:
         else:
             fuses = kind is Kind.POINTWISE and node not in compared
             gathers = isinstance(op, Communicating) and op.source.has_stored
+            gathers = gathers or any(t.node in gathered for t in node.inputs)
             grows = sum(t.shard_bytes for t in node.outputs) > sum(t.shard_bytes for t in read)
             again = ((fuses or gathers) and grows) or id(op) in checkpointed
+            gathered.update([node] if gathers and (grows or kind is Kind.VIEW) else [])
         if (again or kind is Kind.VIEW) and not changes_mesh(node):
             remade.add(node)
             sources.update(dict.fromkeys(node.outputs, read))

@@ -106,4 +106,4 @@ def lead(writer: Slot, reader: Slot, stages: int, first: int) -> int:
         return min((reader.level - level) // 2 + 1, 2 * stages)
 
     spare = max(stages - in_flight(first), 0) if reader.can_wait else 0
-    return in_flight(writer.level - arrives) + arrives + spare
+    return in_flight(writer.level + arrives) + arrives + spare
