@@ -173,7 +173,7 @@ def plan_rank(
 def _draft(
     fusion: Fusion,
     layouts: Sequence[Layout],
-    donated: Mapping[int, int],
+    offered: Mapping[int, int],
     domains: Mapping[int, Domains],
     rank: int,
     target: Target,
@@ -190,7 +190,7 @@ def _draft(
     outputs = fusion.outputs
     donations = {
         o: i
-        for o, i in donated.items()
+        for o, i in offered.items()
         if has_own_addresses(layouts[i]) and outputs[o].placed.holds(rank)
     }
 

@@ -100,7 +100,10 @@ def _forward_order(
         order.extend(reversed(chain))
 
     for node in nodes:
-        sources = varying.intersection(node.inputs)
+        # Nothing varies past `stop_gradient`, so the ops there need no gradient of their own.
+        has_rule = isinstance(node.op, Marker) and node.op.rule_of_gradient is not None
+        stops = has_rule and len(node.inputs) == 1
+        sources = set() if stops else varying.intersection(node.inputs)
         if not sources:
             continue
         varying.update(tensor for tensor in node.outputs if tensor.dtype in FLOATS)

@@ -156,6 +156,15 @@ def test_trees_defaults_and_nondiff_arguments():
     assert_matches(grads["b"], 0 * W)
 
 
+def test_no_gradient_is_needed_past_stop_gradient():
+    def loss(w):
+        fixed = ops.stop_gradient(w)
+        scaled = with_rule(lambda x, g: (g * fixed,), lambda x: x * fixed)
+        return ops.sum(scaled(w) * CENTRE(X, fixed)[0, 0])
+
+    assert_matches(fuser.grad(loss)(W), W * centre(X, W)[0, 0])
+
+
 def test_second_derivative_and_vjp():
     exp = fuser.custom_vjp(lambda x: ops.stop_gradient(ops.exp(x)))
     exp.defvjp(lambda x: (exp(x),) * 2, lambda y, g: (g * y,))
