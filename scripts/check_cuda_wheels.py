@@ -1,6 +1,6 @@
 """Checks that every CUDA library loads from this environment's wheels. It needs no GPU.
 
-Run it in an environment with the extra cu12 or cu13, and no PyTorch.
+Run it in an environment with the extra cu12 or cu13.
 """
 
 import ctypes

@@ -61,10 +61,8 @@ def _spec_of(mesh: DeviceMesh, axes: tuple[str, ...], placements: Placements, sh
         if type(placement) is Shard:
             entries[placement.dim].append(axis)
         elif isinstance(placement, _StridedShard) and not entries[placement.dim]:
-            extent = shape[placement.dim]
-            step = max(-(-extent // placement.split_factor), 1)
-            runs = [min(step, extent - start) for start in range(0, extent, step)]
-            entries[placement.dim].append(Strided(axis, runs or 1))
+            own = _strided(axis, mesh.extent(axis), shape[placement.dim], placement.split_factor)
+            entries[placement.dim].append(own)
         elif not placement.is_replicate():
             raise ShardingError(
                 f"a DTensor with the placements {placements} cannot be taken as it lies: "
@@ -79,6 +77,30 @@ def _spec_of(mesh: DeviceMesh, axes: tuple[str, ...], placements: Placements, sh
             (o for o in orders if parse_spec(mesh, [o], (extent,)).same_owners(given)), entry
         )
     return tuple(None if not e else e[0] if len(e) == 1 else tuple(e) for e in entries)
+
+
+def _strided(axis: str, ranks: int, extent: int, factor: int) -> Strided:
+    """`_StridedShard` makes `factor` runs, and cuts each. Versions differ where that is uneven."""
+    piece = max(-(-extent // (ranks * factor)), 1)
+    step = ranks * piece if _cuts_equal_pieces() else max(-(-extent // factor), 1)
+    runs = [min(step, extent - start) for start in range(0, extent, step)]
+    if not runs or not _cuts_equal_pieces() or -(-runs[-1] // ranks) == piece:
+        return Strided(axis, runs or 1)
+    unit = min(piece, runs[-1])
+    if runs[-1] % unit:
+        raise ShardingError(
+            f"no spec says how PyTorch {torch.__version__} cuts {extent} elements into {factor} "
+            f"strides on {ranks} ranks: redistribute to Shard or Replicate first"
+        )
+    return Strided(axis, runs, [1] * (len(runs) - 1) + [unit])
+
+
+@functools.cache
+def _cuts_equal_pieces() -> bool:
+    """PyTorch 2.9 deals out pieces of one size. Later ones cut each run by itself."""
+    probe = torch.empty(8, device="cpu")
+    parts, _ = _StridedShard(0, split_factor=3)._split_tensor(probe, 2, with_padding=False)
+    return len(parts[0]) == len(parts[1])
 
 
 def placements_of(array: ShardedArray, device_mesh: Any, plain: bool = False) -> Placements | None:

@@ -44,7 +44,11 @@ def test_uneven_nested_and_strided_placements(rows):
         (Shard(1), _StridedShard(0, split_factor=3)),
     ]:
         t = spread(whole, mesh, *placements)
-        array = from_dtensor(t)
+        try:
+            array = from_dtensor(t)
+        except fuser.ShardingError as error:
+            assert "no spec says how PyTorch 2.9" in str(error)
+            continue
         assert (array.gather() == whole.numpy()).all(), placements
         back = to_dtensor(array, mesh)
         assert torch.equal(back.to_local(), spread(whole, mesh, *back.placements).to_local())
