@@ -184,6 +184,26 @@ def test_a_gemm_adds_into_its_accumulator(dtype, shape):
     assert [k.reads[2].buffer is k.writes[0].buffer for k in calls] == [True, True]
 
 
+def test_a_tied_table_and_an_embedding_of_positions_are_reduced_once():
+    def loss(w, tokens):
+        x = ops.embedding(tokens, w[0]) + ops.embedding(ops.arange(5), w[1])
+        return ops.mean(ops.linear(x, w[0]) ** 2)
+
+    tokens, tables = RNG.integers(0, 10, (12, 5)), [WEIGHTS["up"], X[:7]]
+    wanted = [grad.gather() for grad in fuser.grad(loss)(tables, tokens)]
+    f = fuser.jit(fuser.grad(loss, microbatches=3, batch_argnums=1))
+
+    def on_rank():
+        w, rows = (
+            [fuser.shard(a, mesh_of(2)) for a in tables],
+            fuser.shard(tokens, mesh_of(2), ("x", None)),
+        )
+        fuser.tree_map(assert_matches, f(w, rows), wanted)
+        assert not any(isinstance(step, Start) for step in f.plan(w, rows).loops[1].steps[0])
+
+    run_ranks(2, on_rank)
+
+
 def test_stored_weights_and_their_gradients_stay_cut():
     (_, whole), (plan, peak) = (mlp_plan(n, (Stored("x"), None)) for n in (1, 4))
     assert [t.routine for t in transfers(plan)].count("reduce_scatter") == 3 * 4

@@ -51,6 +51,8 @@ class _Mover(Rewriter):
         """Whether the mean may be taken before `node`, with accumulators that are no larger."""
         varying = [i for i, tensor in enumerate(node.inputs) if varies(tensor, self.inside)]
         linear = (0,) if isinstance(node.op, Move | Cast) else node.op.linear_in(node)
+        if node.op.scatters and node.rule.combine == "sum":  # as for an embedding of positions
+            linear = tuple(i for i, tensor in enumerate(node.inputs) if tensor.dtype in FLOATS)
         if not varying or not set(varying) <= set(linear) or len(node.outputs) > 1:
             return False
         return all(
