@@ -14,6 +14,7 @@ from fuser_dist.errors import (
 )
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArraySpec
+from fuser_dist.frontend.choosing import choose_specs
 from fuser_dist.frontend.custom_vjp import custom_vjp
 from fuser_dist.frontend.differentiate import checkpoint, grad, value_and_grad
 from fuser_dist.frontend.jit import jit
@@ -55,6 +56,7 @@ __all__ = [
     "TraceError",
     "benchmark",
     "checkpoint",
+    "choose_specs",
     "custom_op",
     "custom_vjp",
     "from_callback",

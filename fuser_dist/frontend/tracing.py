@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -97,14 +97,17 @@ class Tracer(Trace):
         args = [trees.unflatten(arg, leaf) for arg in arguments.key[0]]
         return args, trees.unflatten(arguments.key[1], leaf) if arguments.key[1] else {}
 
+    def scheduled(self, outputs: Sequence[TensorView], extra: Sequence[Tensor] = ()) -> Fusion:
+        """The program as it was traced, with its hand schedules. `extra` inputs come last."""
+        inputs = [*(view.tensor for view in self.inputs), *extra]
+        fusion = self.finish(inputs, [view.tensor for view in outputs])
+        return with_portable_masks(self, with_hand_schedules(self, fusion))
+
     @collecting_seldom()
     def lowered(
         self, outputs: Sequence[TensorView], overlap: bool | int, extra: Sequence[Tensor] = ()
     ) -> Fusion:
-        """`extra` inputs come last."""
-        inputs = [*(view.tensor for view in self.inputs), *extra]
-        fusion = self.finish(inputs, [view.tensor for view in outputs])
-        return lower(with_portable_masks(self, with_hand_schedules(self, fusion)), overlap)
+        return lower(self.scheduled(outputs, extra), overlap)
 
     def schedules(self, outputs: Sequence[TensorView]) -> tuple[Schedule, ...]:
         return tuple(Schedule(view.reduced, self.domains.get(view.tensor)) for view in outputs)
@@ -151,7 +154,18 @@ def with_specs(result: Any, specs: Any, name: str = "out_specs") -> Any:
     return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
 
 
-def trace(function: Callable[..., Any], arguments: Arguments, overlap: bool | int) -> Traced:
+class Recorded(NamedTuple):
+    """What a function did, before any pass has seen it."""
+
+    tracer: Tracer
+    outputs: Sequence[TensorView]
+    structure: Any
+    schedules: tuple[Schedule, ...]
+    donated: Sequence[int]
+    donations: dict[int, int]  # from outputs to inputs
+
+
+def record(function: Callable[..., Any], arguments: Arguments) -> Recorded:
     with Tracer() as tracer:
         args, kwargs = tracer.arguments(arguments)
         given = enumerate(zip(tracer.names, tracer.inputs, strict=True))
@@ -162,6 +176,11 @@ def trace(function: Callable[..., Any], arguments: Arguments, overlap: bool | in
         donations = match_donations(outputs, {i: tracer.inputs[i].tensor for i in donated})
         for output, i in donations.items():
             outputs[output] = follow(outputs[output], tracer.inputs[i])
+    return Recorded(tracer, outputs, structure, schedules, donated, donations)
+
+
+def trace(function: Callable[..., Any], arguments: Arguments, overlap: bool | int) -> Traced:
+    tracer, outputs, structure, schedules, donated, donations = record(function, arguments)
     program = Program(tracer.lowered(outputs, overlap), schedules, donations, overlap)
     spellings = tracer.spellings(outputs, program.fusion)
     return Traced(

@@ -57,12 +57,26 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
+def _at_leaves(tree: Any, other: Any, name: str) -> Iterator[Any]:
+    """What `other` has in the place of each leaf of `tree`."""
+    if not isinstance(tree, tuple | list | dict):
+        yield other
+        return
+    ours, theirs = (
+        sorted(t, key=str) if isinstance(t, dict) else range(len(t))
+        for t in (tree, other if isinstance(other, tuple | list | dict) else ())
+    )
+    for odd in sorted({*ours} ^ {*theirs}, key=str):
+        raise TraceError(f"tree_map: the trees differ in structure; only one has {name}[{odd!r}]")
+    for key in ours:
+        yield from _at_leaves(tree[key], other[key], f"{name}[{key!r}]")
+
+
 def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Applies `function` to the leaves at each place of trees of one structure."""
-    for other in others:
-        ours, theirs = ([name for name, _ in named_leaves(t, "tree")] for t in (tree, other))
-        if ours != theirs:
-            odd = min(set(ours) ^ set(theirs))
-            raise TraceError(f"tree_map: the trees differ in structure; only one has {odd}")
-    columns = zip(*map(leaves, (tree, *others)), strict=True)
+    """Applies `function` to each leaf of `tree`, and to what the others have in its place.
+
+    That may be a tuple, such as a spec.
+    """
+    rest = [list(_at_leaves(tree, other, "tree")) for other in others]
+    columns = zip(leaves(tree), *rest, strict=True)
     return unflatten(flatten(tree, lambda _: None), lambda _: function(*next(columns)))

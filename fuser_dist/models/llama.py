@@ -1,8 +1,9 @@
 """Llama: a single-device program, and a table of how its weights lie."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 from fuser_dist import Strided, TensorView, ops
@@ -76,7 +77,8 @@ class Llama(Decoder):
             is_padding = tokens[..., None] == self.pad_token_id % self.vocab_size
             x = ops.where(is_padding, ops.stop_gradient(x), x)
         rotate = self.rotary.at(positions, size, x.dtype)
-        for i in range(layers):
+
+        def layer(i: int, x: TensorView) -> TensorView:
             at = f"layers.{i}."
             qkv = linear(norm(x, at + "input_layernorm"), at + "self_attn.qkv_proj")
             qk, v = rotate(qkv[..., :-keys]), qkv[..., -keys:]
@@ -85,8 +87,17 @@ class Llama(Decoder):
 
             both = linear(norm(x, at + "post_attention_layernorm"), at + "mlp.gate_up_proj")
             gate, up = both[..., : self.intermediate_size], both[..., self.intermediate_size :]
-            x = x + linear(ACTIVATIONS[self.hidden_act](gate) * up, at + "mlp.down_proj")
+            return x + linear(ACTIVATIONS[self.hidden_act](gate) * up, at + "mlp.down_proj")
+
+        for i in range(layers):
+            x = self.run_layer(partial(layer, i), x, tokens)
         return norm(x, "norm")
+
+    def run_layer(
+        self, layer: Callable[[TensorView], TensorView], x: TensorView, tokens: TensorView
+    ) -> TensorView:
+        """A subclass may recompute the layer, or say how `x` lies."""
+        return layer(x)
 
     def body_table(self) -> dict[str, Weight]:
         """A key head and its queries stay on one rank. Projections of one input are stacked."""

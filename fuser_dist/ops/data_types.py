@@ -79,7 +79,7 @@ def finfo(type: Any) -> FloatInfo:
     dtype = _dtype_of(type)
     if dtype not in FLOATS:
         raise ShapeError(f"finfo is not defined for {dtype.name}")
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     limits = (info.eps, info.max, info.min, info.smallest_normal)
     return FloatInfo(dtype, info.bits, *map(float, limits))
 

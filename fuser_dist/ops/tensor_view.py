@@ -75,6 +75,8 @@ class TensorView(NumPyMethods):
     @property
     def spec(self) -> Spec:
         trace = self.builder
+        if isinstance(trace, Trace):
+            trace.shapes_with_read_specs.add(self.shape)
         if isinstance(trace, Trace) and (own := ops.hand_schedule.scheduled(trace, self.tensor)):
             return spell(own)
         if self.given_spec is None and self.tensor.sharding is None:

@@ -38,6 +38,8 @@ class Trace(Builder):
         self.device_meshes: dict[Tensor, DeviceMesh] = {}
         self.guessed_meshes: dict[Tensor, DeviceMesh] = {}
         self.lines: dict[Tensor, str] = {}
+        # The trace of a function that reads `.spec` holds for those specs only.
+        self.shapes_with_read_specs: set[tuple[int, ...]] = set()
         self.recorded_line: str | None = None  # set while an op that was recorded earlier is traced
 
     def caller_line(self) -> str:

@@ -89,13 +89,13 @@ xp.isin(i, i[0, :2]), xp.isin(i, 2, invert=True), xp.isin(i, i[:1, :2] + 9), xp.
 xp.eye(3, 5, 1, 'float64') * x[:, 0], xp.linspace(y[0, 0], 2, 7, dtype='float64'), \
     xp.asarray([y[0], y[1]])
 x.sum(1), x.mean(axis=(0, 2), keepdims=True), x.max(), x.min(0), x.std(ddof=1), x.argmax(2), \
-    np.sum(x)
- \
+    np.sum(x), x.clip(0)
 x.transpose(), x.transpose(1, 0, 2), x[:1].squeeze(), x.swapaxes(0, -1), x.ravel(), x.round(1)
+x[i, i], x[:, i, i[0]], x[i, :, i], x[i[0], None, 1], x[0, :, i], x[:, i, ..., i], \
     x[i[0, 0], ::-2, i[1, 1]]
 x[X > 0], x[:, Y.T > 0], x[[0, 2], 1:, [[1], [4]]], x[[]], x[None, 1:, 2, i], y[[i[0, 0], 1]]
-written(x, 1, y.T), written(x, np.s_[::-2, 1:3, 1::3], y[:2, :2]), written(x, \
-    np.s_[..., None, 2], 7)
+written(x, 1, y.T), written(x, np.s_[::-2, 1:3, 1::3], y[:2, :2]), \
+    written(x, np.s_[..., None, 2], 7)
 written(x, (i, i), y[:, 0]), written(x, np.s_[i[1], 1::2, i[0]], y[:3, :2]), \
     written(y, i, x[:2, :3, :4])
 written(x, (i, i), y[:, 0], True), written(x, np.s_[1:, i, 0], x[:2, :2, :3], True), \
