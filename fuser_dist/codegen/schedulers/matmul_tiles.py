@@ -18,9 +18,9 @@ _BARRIER_BYTES = 144
 
 # The model, in cycles of one multiprocessor, as fitted on an H100.
 _FLOPS_PER_CYCLE = 4096
-_PEAK_OVER_RATE = 1.042  # of the tensor cores, over what `Rates` has for a whole product
-_STEP_CYCLES = 25
-_ROW_CYCLES, _SHARED_ROW_CYCLES = 2.47, 2.35  # to load a slab's row, alone and in a cluster
+_PEAK_OVER_RATE = 1.077  # of the tensor cores, over what `Rates` has for a whole product
+_STEP_CYCLES = 60
+_ROW_CYCLES, _SHARED_ROW_CYCLES = 2.69, 2.43  # to load a slab's row, alone and in a cluster
 _HANDOVER_CYCLES = 300
 _CLUSTER_CYCLES = 2500  # to start and to end together
 # For each position of the epilogue, which has only four warps.
