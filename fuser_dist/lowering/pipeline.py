@@ -207,9 +207,9 @@ def _draft(
         arrangement.place_of(t) or arrangement.ensure_place(t) for t in arrangement.fusion.outputs
     ]
 
-    donated = {results[o]: inputs[i] for o, i in donations.items()}
+    pairs = {results[o]: inputs[i] for o, i in donations.items()}
     work = make_steps(segment(arrangement, target), arrangement)
-    work = overwrite_donated(generate_products(work, donated, target), donated)
+    work = overwrite_donated(generate_products(work, pairs, target), pairs)
     results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
     steps = insert_waits(schedule_kernels(save_memory(work), target), overlap)
     return Draft(leave_room_for_transfers(steps, target), inputs, results)

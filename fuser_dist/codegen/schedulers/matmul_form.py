@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fuser_dist.codegen.acceptance import Refusal
-from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer
+from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer, Store
 from fuser_dist.codegen.problem import Problem
 from fuser_dist.codegen.product_op import ProductOp
 from fuser_dist.codegen.schedulers.totals import Total
@@ -98,7 +98,8 @@ class EpilogueIndexer(Indexer):
         """
         form, segment, op = self.form, self.segment, self.product.op
         assert isinstance(op, ProductOp)
-        shape, stores, totals = (form.batch, form.rows, form.spans * form.columns), [], []
+        shape = form.batch, form.rows, form.spans * form.columns
+        stores, totals = list[Store](), list[Total]()
 
         def shifted(count: int) -> Sequence[Index]:
             return *position[:2], position[2] + count * form.columns

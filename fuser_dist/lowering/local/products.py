@@ -27,6 +27,7 @@ from fuser_dist.plan.timeline import step_seconds
 Work = Kernel | Start
 _SETTINGS = ("auto", "generated", "library")
 _FARTHEST = 12  # steps between a product and a kernel that it may take in
+_LEAST_GAIN = 1  # in starts of a kernel. Less is not worth the time that a product takes to compile
 
 
 def product_setting() -> str:
@@ -176,7 +177,7 @@ class _Products:
                 apart = self._seconds(self._fused(product, None), share)
             ours, apart = self._seconds(fused, share), apart + step_seconds(reader, rates)
             times = f"about {ours * 1e6:.0f} µs, against {apart * 1e6:.0f} µs apart"
-            if ours >= apart:
+            if ours + _LEAST_GAIN * rates.kernel_seconds > apart:
                 raise Refusal(f"that would take {times}")
         return replace(fused, reasons=(f"generated in {tiling} tiles: {times}",))
 

@@ -1,5 +1,8 @@
 """Which products the planner generates. tests/codegen runs them."""
 
+import sys
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -9,8 +12,7 @@ from fuser_dist.errors import BackendError
 from fuser_dist.ir.target import Target
 from fuser_dist.runtime.nvrtc import compile_source
 from tests.codegen.kernel_checks import planned, schedulers
-from tests.emulation import emulate
-from tests.support import BACKEND, BF16, mesh_of
+from tests.support import BF16, mesh_of
 
 X = (2, 4096, 4096)
 
@@ -78,9 +80,8 @@ def test_explain_says_why_cublaslt_stays(f, shapes, dtype, why):
     assert plan.kernels[0].is_library and why in plan.explain()
 
 
-@pytest.mark.skipif(BACKEND != "cpu", reason="it plans for another GPU")
 def test_other_gpus_keep_cublaslt(monkeypatch):
-    emulate(monkeypatch, Target("cuda", 100))
+    monkeypatch.setattr(sys.modules[fuser.jit.__module__], "Target", partial(Target, arch=100))
     specs = [ArraySpec(shape, BF16, mesh_of(1)) for shape in (X, (4096, 4096), X)]
     first = fuser.jit(residual).plan(*specs, backend="cuda").kernels[0]
     assert first.is_library and "this GPU is sm_100" in first.notes[-1]
