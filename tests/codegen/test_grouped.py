@@ -59,10 +59,14 @@ def test_a_gated_activation_joins_a_grouped_product():
     assert schedulers(check(f, oracle, *arrays)) == ["matmul"]
 
 
-@pytest.mark.parametrize(("of_rows", "of_groups"), [("x", None), (None, fuser.Strided("x", 2))])
-def test_ranks_that_have_some_rows_or_some_groups(of_rows, of_groups):
-    x, w, g = halves(ROWS, 72), halves(4, 72, 136), halves(ROWS, 136)
-    ends, mesh = np.array([30, 170, 171, 320]), mesh_of(2)
+@pytest.mark.parametrize(
+    ("of_rows", "of_groups", "k"),
+    [("x", None, 72), (None, fuser.Strided("x", 2), 72), (None, "x", 5)],
+    ids=["rows", "groups", "groups, padded to a batch"],
+)
+def test_ranks_that_have_some_rows_or_some_groups(of_rows, of_groups, k):
+    x, w, g = halves(ROWS, k), halves(4, k, 136), halves(ROWS, 136)
+    ends, mesh = np.array([30, 170, 100, 320]), mesh_of(2)
     wanted = wanted_gradients(*(a.astype(np.float64) for a in (x, w, g)), ends)
 
     def run():
@@ -72,3 +76,9 @@ def test_ranks_that_have_some_rows_or_some_groups(of_rows, of_groups):
             assert_close(got.gather(), own)
 
     run_ranks(2, run)
+
+
+def test_rows_that_lie_column_major_are_copied_first():
+    """A group may start at any row, and a box only on a 16-byte boundary."""
+    arrays = halves(ROWS, 16, order="F"), halves(2, 16, 24), np.array([3, 301])
+    assert schedulers(check(ops.grouped_mm, grouped, *arrays))[1:] == ["matmul"]

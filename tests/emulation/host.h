@@ -89,7 +89,7 @@ BINARY(atan2) BINARY(hypot) BINARY(pow) BINARY(fmod) BINARY(copysign) BINARY(nex
 #define isfinite(x) bool(__builtin_isfinite(x))
 #define signbit(x) bool(__builtin_signbit(x))
 #define __expf(x) exp(x)
-#define __fdividef(a, b) ((a) / (b))
+DEVICE float logistic(float x) { return 1 / (1 + exp(-x)); }
 template <typename T> DEVICE T rsqrt(T x) { return 1 / sqrt(x); }
 
 template <typename T> DEVICE T erfcinv(T y) {

@@ -37,7 +37,6 @@ DEVICE bool elected() { return __syncwarp(), lane_id() == 0; }
 template <int COUNT> DEVICE void lower_registers() { static_assert(COUNT % 8 == 0 && COUNT >= 24); }
 template <int COUNT> DEVICE void raise_registers() { static_assert(COUNT % 8 == 0 && COUNT <= 256); }
 DEVICE void publish_barriers() {}
-DEVICE void prefetch_line(const void*) {}
 DEVICE void prefetch_map(const TensorMap&) {}
 DEVICE void fence_shared_for_tiles() {}
 DEVICE void fence_global_for_tiles() {}

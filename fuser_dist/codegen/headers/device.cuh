@@ -48,6 +48,14 @@ DEVICE float max_or_nan(float a, float b) {
 #endif
 }
 
+// 1 / (1 + exp(-x)). Neither step needs subnormal numbers, and without them each is one instruction.
+DEVICE float logistic(float x) {
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.4426950408889634f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + power));
+  return result;
+}
+
 DEVICE void expect_aligned(const void*, int) {}
 
 // Loads 16 bytes that should be the first to leave the L2 cache.

@@ -20,7 +20,6 @@ struct Max {
 template <typename T> DEVICE T magnitude(T x) { return is_float(x) ? T(fabs(as_float(x))) : x < 0 ? T(-x) : x; }
 DEVICE float exponential(float x) { return __expf(x); }
 DEVICE double exponential(double x) { return exp(x); }
-DEVICE float logistic(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 DEVICE double logistic(double x) { return 1 / (1 + exp(-x)); }
 template <typename T> DEVICE T hyperbolic_tangent(T x) { return tanh(x); }
 

@@ -82,9 +82,6 @@ DEVICE bool has_ended(Barrier* barrier, int parity) {
   return over;
 }
 
-// Asks the L2 cache for the line at this address of global memory.
-DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Starts to load the map's box, with its corner at (x, y, z, w). Elements outside the tensor come as

@@ -34,7 +34,6 @@ from fuser_dist.codegen.tile_instructions import (
     use_tiles,
 )
 from fuser_dist.codegen.values import LANE, Packed, Value, stored_type
-from fuser_dist.ir.domains import IterDomain
 from fuser_dist.ir.index import ZERO, Index, Var
 from fuser_dist.ir.nodes import Kind
 from fuser_dist.mesh.parallel_type import ParallelType as P
@@ -42,7 +41,6 @@ from fuser_dist.mesh.parallel_type import ParallelType as P
 _CHUNK = 64  # the columns that the epilogue's threads cover at once
 _MOST_HELD_BYTES = 192  # that one thread of the epilogue has in flight
 _MOST_ITEMS = 8
-PREFETCH = False
 
 
 class Registers(NamedTuple):
@@ -269,7 +267,6 @@ class MatmulKernel:
         position = self._position()
         work, self.totals = indexer.evaluate(position, panel)
         loads = vector_loads(work.values, {"row"})
-        far = [load.operands[0] for load in loads if len(load.operands) == 1]
         if not loads:  # nothing slower than the tile itself is waited for
             for load in (loads := staged):
                 load.packed = packed
@@ -279,11 +276,12 @@ class MatmulKernel:
             out.line(f"const int own_columns = Min::of({left}, {self._panel});")
             out.line(*(line for total in self.totals for line in total.start(form.width)))
             with loops.repeat(out, [rounds]):
-                if PREFETCH and far:
-                    with self._sweep(steps), loops.items(out, "row"):
-                        out.line(*[f"prefetch_line({out.name(at)});" for at in far])
                 out.line("pipeline.wait_for_result();")
-                with self._sweep(steps):
+                with (
+                    loops.repeat(out, nest.sequential("column")),
+                    loops.within(out, "column"),
+                    loops.repeat(out, steps),
+                ):
                     if nest.sequential("row", inlined=False):
                         load_ahead(out, loops, loads, "row")
                     with loops.items(out, "row"):
@@ -292,17 +290,6 @@ class MatmulKernel:
             if self.totals:
                 self._store_partials(partials)
             self.after_storing()
-
-    @contextmanager
-    def _sweep(self, steps: list[IterDomain]) -> Iterator[None]:
-        """A round's loops over its columns, and its `steps` over rows."""
-        out, loops = self.out, self.loops
-        with (
-            loops.repeat(out, self.nest.sequential("column")),
-            loops.within(out, "column"),
-            loops.repeat(out, steps),
-        ):
-            yield
 
     @property
     def _summing(self) -> int:

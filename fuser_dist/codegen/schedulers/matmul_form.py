@@ -12,7 +12,7 @@ from fuser_dist.codegen.schedulers.totals import Total
 from fuser_dist.codegen.segment import Level
 from fuser_dist.codegen.sweep import Work, large_accesses, moves_as_vectors, vector_loads
 from fuser_dist.codegen.tile_instructions import TILE_ARCH, can_map
-from fuser_dist.codegen.values import Value
+from fuser_dist.codegen.values import Value, reachable
 from fuser_dist.ir.dtypes import FLOAT32, HALVES, DType
 from fuser_dist.ir.index import ZERO, Index, Var, flatten, reindex
 from fuser_dist.ir.layout import Layout
@@ -22,6 +22,7 @@ from fuser_dist.ir.target import Target
 WIDEST = VECTOR_BYTES // 2  # lanes
 _MOST_PANELS = 2
 _MOST_SPANS = 3
+_DRAW_INSTRUCTIONS = 25  # beyond its op's cost, since each round of Philox waits for the one before
 
 
 class Operand(NamedTuple):
@@ -193,10 +194,11 @@ def _with_epilogue(problem: Problem, form: Form) -> Form:
     if not moves_as_vectors(indexer, size):
         raise Refusal("its tensors are not all contiguous and aligned along the same axis")
     loads = vector_loads(work.values, {"row"})
+    draws = sum(value.ctype == "Draws" for value in reachable(work.values, lambda _: False))
     nodes = problem.segment.nodes[1:]
     costs = (node.op.cost * math.prod(node.op.iteration(node)[0]) for node in nodes)
     return form._replace(
-        instructions=sum(costs) // size,
+        instructions=sum(costs) // size + draws * _DRAW_INSTRUCTIONS,
         loaded_bytes=sum(load.packed.dtype.itemsize for load in loads if load.packed),
         stored_bytes=sum(store.packed.dtype.itemsize for store in work.stores),
     )

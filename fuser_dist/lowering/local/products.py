@@ -21,17 +21,19 @@ from fuser_dist.errors import BackendError
 from fuser_dist.ir.nodes import Kind
 from fuser_dist.ir.target import Target
 from fuser_dist.plan.buffers import Buffer, Place, Role
+from fuser_dist.plan.cost import arithmetic_seconds
 from fuser_dist.plan.steps import Kernel, Start
-from fuser_dist.plan.timeline import step_seconds
+from fuser_dist.plan.timeline import moved_bytes, step_seconds
 
 Work = Kernel | Start
 _SETTINGS = ("auto", "generated", "library")
 _FARTHEST = 12  # steps between a product and a kernel that it may take in
+_LEAST_INTENSITY = 1.5  # a bare product's time for arithmetic, over that for memory
 _LEAST_GAIN = 1  # in starts of a kernel. Less is not worth the time that a product takes to compile
 
 
 def product_setting() -> str:
-    setting = os.environ.get("FUSER_DIST_PRODUCTS") or "library"
+    setting = os.environ.get("FUSER_DIST_PRODUCTS") or "auto"
     if setting not in _SETTINGS:
         raise BackendError(f"FUSER_DIST_PRODUCTS is {setting!r}; it may be {', '.join(_SETTINGS)}")
     return setting
@@ -169,6 +171,8 @@ class _Products:
         if reader is None or self.setting == "generated":
             why = "as FUSER_DIST_PRODUCTS asks" if product.call.library else "since no library can"
             return replace(fused, reasons=(f"generated in {tiling} tiles, {why}",))
+        if product.call.library and not self._is_bound_by_arithmetic(product):
+            raise Refusal("the product is too thin to keep a tile's tensor cores busy")
         # A transfer that may still run holds some multiprocessors, and cuBLASLt adapts to that.
         for share in (1 - rates.transfer_share, 1.0)[not self.arriving :]:
             if product.call.library:
@@ -180,6 +184,12 @@ class _Products:
             if ours + _LEAST_GAIN * rates.kernel_seconds > apart:
                 raise Refusal(f"that would take {times}")
         return replace(fused, reasons=(f"generated in {tiling} tiles: {times}",))
+
+    def _is_bound_by_arithmetic(self, product: Kernel) -> bool:
+        """Only then does the model of waves hold. cuBLASLt has other kernels for thin products."""
+        rates, shapes = self.target.rates, [place.layout.shape for place in product.reads]
+        memory = moved_bytes(product.places) / rates.memory_bytes
+        return arithmetic_seconds(product.nodes[0], shapes, rates) > _LEAST_INTENSITY * memory
 
     def _choice(self, fused: Kernel) -> tuple[Form, Tiling]:
         assert isinstance(fused.work, Segment)
