@@ -68,17 +68,20 @@ def normal(*shape: int, scale: float = 1.0) -> fuser.ShardedArray:
     return wrapped(torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(0, scale))
 
 
-def planned(f: Callable[..., Any], arrays: Sequence[Any], setting: str) -> tuple[Run, list[str]]:
-    """A run under one value of FUSER_DIST_PRODUCTS, and what its kernels compute."""
+def planned(f: Callable[..., Any], arrays: Sequence[Any], setting: str) -> tuple[Run, int]:
+    """A run under one value of FUSER_DIST_PRODUCTS, and the number of its kernels."""
     os.environ["FUSER_DIST_PRODUCTS"] = setting
     jitted = fuser.jit(lambda *own: f(*own))
     jitted(*arrays)
-    return partial(jitted, *arrays), [kernel.label for kernel in jitted.plan(*arrays).kernels]
+    kernels = jitted.plan(*arrays).kernels
+    if setting == "generated" and any(kernel.is_library for kernel in kernels):
+        raise SystemExit(f"not generated: {kernels[0].notes}")
+    return partial(jitted, *arrays), len(kernels)
 
 
 def beside_library(name: str, f: Callable[..., Any], arrays: Sequence[Any], setting: str) -> Case:
-    (ours, labels), (peer, before) = (planned(f, arrays, own) for own in (setting, "library"))
-    return Case(name, ours, peer, f"{len(labels)} kernels, of {len(before)}" * (setting == "auto"))
+    (ours, count), (peer, before) = (planned(f, arrays, own) for own in (setting, "library"))
+    return Case(name, ours, peer, f"{count} of {before} kernels" * (setting == "auto"))
 
 
 def bare_products() -> Iterator[Case]:
