@@ -14,6 +14,7 @@ SLAB_ROW_BYTES = 128
 SLAB_ALIGNMENT = 1024
 WARP_GROUP = 128  # threads
 _MOST_AXES = 4
+_LONGEST = 2**30  # of an axis, so that no coordinate of a box overflows
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
 
 
@@ -63,7 +64,7 @@ def can_map(layout: Layout, dtype: DType) -> bool:
     return (
         len(layout.shape) <= _MOST_AXES
         and (step == 1 or length == 1)
-        and all(0 < extent < 2**31 for extent in layout.shape)
+        and all(0 < extent <= _LONGEST for extent in layout.shape)
         and all(0 < own < 2**40 and own % VECTOR_BYTES == 0 for own in steps)
         and layout.offset * dtype.itemsize % VECTOR_BYTES == 0
     )

@@ -9,22 +9,18 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from fuser_dist.codegen.launch import Code, Launch
-from fuser_dist.codegen.loop_nest import Limit, LoopNest
+from fuser_dist.codegen.loop_nest import LoopNest
 from fuser_dist.codegen.loops import Loops, text
 from fuser_dist.codegen.printer import Printer, header
 from fuser_dist.codegen.problem import Problem
 from fuser_dist.codegen.schedulers import rows as row_scheduler
+from fuser_dist.codegen.schedulers.matmul_epilogue import Epilogue, of_tile
 from fuser_dist.codegen.schedulers.matmul_form import EpilogueIndexer, Form, Operand
 from fuser_dist.codegen.schedulers.matmul_order import TileOrder, order_of
 from fuser_dist.codegen.schedulers.matmul_tiles import STEP_TERMS, Tiling
-from fuser_dist.codegen.schedulers.totals import Total
 from fuser_dist.codegen.sweep import (
-    Work,
     ceil_div,
-    do_lanes,
-    load_ahead,
     power_of_two,
-    vector_loads,
 )
 from fuser_dist.codegen.tile_instructions import (
     SLAB_ALIGNMENT,
@@ -33,14 +29,15 @@ from fuser_dist.codegen.tile_instructions import (
     tensor_map,
     use_tiles,
 )
-from fuser_dist.codegen.values import LANE, Packed, Value, stored_type
-from fuser_dist.ir.index import ZERO, Index, Var
+from fuser_dist.codegen.values import stored_type
+from fuser_dist.ir.index import ZERO
 from fuser_dist.ir.nodes import Kind
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
 _CHUNK = 64  # the columns that the epilogue's threads cover at once
 _MOST_HELD_BYTES = 192  # that one thread of the epilogue has in flight
 _MOST_ITEMS = 8
+_SPARE_REGISTERS = 24  # that a multiplying thread needs for its addresses and counts
 
 
 class Registers(NamedTuple):
@@ -73,16 +70,13 @@ def schedule(problem: Problem, form: Form, tiling: Tiling) -> LoopNest:
     along = chunk // form.width
     down = WARP_GROUP // along
     held = (form.loaded_bytes or form.panels * form.dtype.itemsize) * form.width
-    items = min(_MOST_ITEMS, tiling.rows // 2 // down, max(_MOST_HELD_BYTES // held, 1))
+    items = min(
+        _MOST_ITEMS, tiling.rows // 2 // down, power_of_two(_MOST_HELD_BYTES // held // 2 + 1)
+    )
     nest.tile(columns, P.Serial, (along, P.TIDx), (form.width, P.Vectorize))
     eights, in_eight = nest.split(rows, 8)
     sixteens, rounds = nest.split(eights, 2)
-    nest.tile(
-        nest.merge(sixteens, in_eight),
-        P.Serial,
-        (1 << items.bit_length() - 1, P.Group),
-        (down, P.TIDx),
-    )
+    nest.tile(nest.merge(sixteens, in_eight), P.Serial, (items, P.Group), (down, P.TIDx))
     inside = [axis for axis in nest.leaves(role="row") if axis is not rounds]
     nest.move_last(rounds, *nest.leaves(P.Serial, role="column"), *inside)
     nest.move_last(*nest.leaves(P.TIDx, P.Vectorize, role="column"))
@@ -92,13 +86,13 @@ def schedule(problem: Problem, form: Form, tiling: Tiling) -> LoopNest:
 
 def lower(problem: Problem, form: Form, tiling: Tiling, nest: LoopNest) -> Code:
     kernel = MatmulKernel(problem, form, tiling, nest)
-    launch = kernel.launch()
-    if not kernel.totals:
+    launch, totals = kernel.launch(), kernel.epilogue.totals
+    if not totals:
         return Code((launch,))
-    nodes = list(dict.fromkeys(total.node for total in kernel.totals))
-    count, length = kernel.partial_shape
+    nodes = list(dict.fromkeys(total.node for total in totals))
+    count, length = kernel.epilogue.partial_shape
     partials = {node: problem.first_scratch + i for i, node in enumerate(nodes)}
-    scratch = tuple((count * length, total.dtype) for total in kernel.totals[: len(nodes)])
+    scratch = tuple((count * length, total.dtype) for total in totals[: len(nodes)])
     return Code((launch, row_scheduler.finish(problem, count, length, partials)), scratch)
 
 
@@ -121,9 +115,10 @@ class MatmulKernel:
         self.order = order or order_of(form, tiling, problem.target)
         self.indexer = EpilogueIndexer(problem, form)
         self.loops, self.out = Loops(nest, self.indexer), Printer(self.indexer)
-        multiplying = max(ceil_div(tiling.registers(form), 8) * 8 + 24, 136)
+        # A warp group starts with 128 each, so this is at least one step more.
+        multiplying = max(ceil_div(tiling.registers(form), 8) * 8 + _SPARE_REGISTERS, 136)
         self.registers = Registers(40, 512 - 40 - 2 * multiplying, multiplying)
-        self.totals: list[Total] = []
+        self.epilogue = Epilogue(self.indexer, self.loops, tiling)
         self._dtype = problem.segment.inputs[form.a.place].dtype
         self._panel = tiling.columns // form.panels
         self._member = self.loops.value(nest.axes[1])
@@ -139,7 +134,7 @@ class MatmulKernel:
 
     def launch(self) -> Launch:
         out, form, tiling = self.out, self.form, self.tiling
-        use_tiles(out, self._dtype, tiling.columns // (1 + (tiling.columns > 192)))  # `PIECE`
+        use_tiles(out, self._dtype, tiling.instruction_columns)
         out.include(header("product"))
         arrays = [
             out.shared("char", tiling.stages * tiling.stage_bytes, SLAB_ALIGNMENT),
@@ -170,7 +165,9 @@ class MatmulKernel:
         with out.scope("else if (team == 1)"):
             change = "raise" if registers.epilogue > 128 else "lower"
             out.line(f"{change}_registers<{registers.epilogue}>();")
-            self._epilogue()
+            with self._tiles():
+                self.epilogue.print(out)
+                self.after_storing()
         with out.scope("else"):
             out.line(f"raise_registers<{registers.multiplying}>();")
             flags = ", ".join(str(own.transposed).lower() for own in (form.a, form.b))
@@ -225,109 +222,8 @@ class MatmulKernel:
         for panel in range(panels):
             for at in range(0, extent, 64 if operand.transposed else extent):
                 slab = (share + (first + panel * extent + at)) * SLAB_ROW_BYTES
-                own = _variable(f"tile.{corner}") + (panel * form.columns + at)
-                x, y = (own, _variable("term")) if operand.transposed else (_variable("term"), own)
+                own = of_tile(f"tile.{corner}") + (panel * form.columns + at)
+                x, y = (own, of_tile("term")) if operand.transposed else (of_tile("term"), own)
                 place = f"{text(x)}, {text(y + share)}, {batch}"
                 lines.append(f"{load}(stage.slabs + {text(slab)}, {name}, stage.barrier, {place});")
         return name, lines
-
-    def _position(self) -> tuple[Index, Index, Index]:
-        """The batch, row and column of the form that a thread of the epilogue is at."""
-        form, indexer, lanes = self.form, self.indexer, self.indexer.lanes()
-        row, column = map(self.loops.index, self.nest.axes[3:])
-
-        def whole(corner: str, inside: Index, extent: int) -> Index:
-            value = indexer.position(_variable(corner) + inside)
-            return indexer.as_index(value, extent) if extent > 1 else ZERO
-
-        vectors = (column - lanes) // form.width, form.columns // form.width
-        return (
-            whole("tile.batch", ZERO, form.batch),
-            whole("tile.row", row, form.rows),
-            whole(f"(tile.column / {form.width})", *vectors) * form.width + lanes,
-        )
-
-    def _epilogue(self) -> None:
-        out, loops, nest, indexer, form = self.out, self.loops, self.nest, self.indexer, self.form
-        rows, columns = nest.axes[3:]
-        loops.limits[rows] = Limit("tile.row_end - tile.row")
-        loops.limits[columns] = Limit("own_columns")
-        rounds, *steps = nest.sequential("row", inlined=True)
-        # The round's own rows, which are those of `result`.
-        (thread,) = nest.leaves(P.TIDx, role="row")
-        row, column = loops.index(thread.sources()[0]), loops.index(columns) - indexer.lanes()
-        packed, staged = Packed(form.dtype, form.width), []
-
-        def panel(number: int) -> Value:
-            where = indexer.position(row), indexer.position(column + number * self._panel)
-            load = f"load<{form.width}>(pipeline.result_at({{0}}, {{1}}))"
-            staged.append(indexer.make(load, str(packed), *where))
-            return indexer.unpack(staged[-1], packed)
-
-        position = self._position()
-        work, self.totals = indexer.evaluate(position, panel)
-        loads = vector_loads(work.values, {"row"})
-        if not loads:  # nothing slower than the tile itself is waited for
-            for load in (loads := staged):
-                load.packed = packed
-        partials = self._partials(position)
-        with self._tiles():
-            left = f"{form.columns} - tile.column"
-            out.line(f"const int own_columns = Min::of({left}, {self._panel});")
-            out.line(*(line for total in self.totals for line in total.start(form.width)))
-            with loops.repeat(out, [rounds]):
-                out.line("pipeline.wait_for_result();")
-                with (
-                    loops.repeat(out, nest.sequential("column")),
-                    loops.within(out, "column"),
-                    loops.repeat(out, steps),
-                ):
-                    if nest.sequential("row", inlined=False):
-                        load_ahead(out, loops, loads, "row")
-                    with loops.items(out, "row"):
-                        do_lanes(out, work)
-                out.line("pipeline.free_result();")
-            if self.totals:
-                self._store_partials(partials)
-            self.after_storing()
-
-    @property
-    def _summing(self) -> int:
-        """How many threads put their sums over rows together: a warp, or a whole row's."""
-        return max(self.nest.extent(P.TIDx, role="column"), 32)
-
-    @property
-    def partial_shape(self) -> tuple[int, int]:
-        """Each tile gives a few rows of sums, and a second kernel adds them up."""
-        form, tiling = self.form, self.tiling
-        tiles = form.batch * tiling.counts(form)[0] * tiling.down
-        return tiles * WARP_GROUP // self._summing, form.spans * form.columns
-
-    def _partials(self, position: tuple[Index, Index, Index]) -> Work:
-        indexer, form, (count, length) = self.indexer, self.form, self.partial_shape
-        if not self.totals:
-            return Work()
-        thread = f"tile.row / {self.tiling.rows} * {WARP_GROUP} + int(threadIdx.x)"
-        each = indexer.number(count // form.batch)
-        part = f"(tile.batch * {each} + ({thread}) / {self._summing})"
-        first, stores = _variable(part, count) * length + position[2], []
-        for i, total in enumerate(self.totals):
-            span, root = divmod(i, len(self.totals) // form.spans)
-            value = indexer.named(f"{total.name}[{LANE}]", [LANE])
-            place, at = self.problem.first_scratch + root, first + span * form.columns
-            stores.append(indexer.store(place, total.dtype, at, count * length, value))
-        return Work(stores)
-
-    def _store_partials(self, partials: Work) -> None:
-        out, along = self.out, self.nest.extent(P.TIDx, role="column")
-        with out.unrolled(LANE, self.form.width):
-            for total in self.totals:
-                own = f"{total.name}[{LANE}]"
-                out.line(f"{own} = over_lanes<{total.operator}, {along}, 32>({own});")
-        with self.loops.within(out, "column", only=f"threadIdx.x % 32 < {along}"):
-            do_lanes(out, partials)
-
-
-def _variable(name: str, extent: int = 2) -> Index:
-    """One of the kernel's own `int`s that changes from tile to tile."""
-    return Index.of(Var(name, extent, loops=["tile"]))

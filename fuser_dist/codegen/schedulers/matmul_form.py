@@ -9,7 +9,7 @@ from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer, Store
 from fuser_dist.codegen.problem import Problem
 from fuser_dist.codegen.product_op import ProductOp
 from fuser_dist.codegen.schedulers.totals import Total
-from fuser_dist.codegen.segment import Level
+from fuser_dist.codegen.segment import Level, Segment
 from fuser_dist.codegen.sweep import Work, large_accesses, moves_as_vectors, vector_loads
 from fuser_dist.codegen.tile_instructions import TILE_ARCH, can_map
 from fuser_dist.codegen.values import Value, reachable
@@ -174,10 +174,26 @@ def _bare_form(problem: Problem, swapped: bool) -> Form:
     over_rows = segment.frame.space == ((batch * rows, False), (wide, True))
     if reduces and (not over_rows or segment.frame.feeds_back or op.grouped_axis):
         raise Refusal("it reduces over more than a tile holds")
+    if reduces and _is_read_after_sums(segment):
+        raise Refusal("it reads the product again once its sums are complete")
     groups = product.inputs[2].size if op.grouped_axis else 0
     edges = groups * len(product.inputs[2:])
     extents = batch, rows, columns, terms, whole // columns, wide // columns
     return Form(a, b, swapped, *extents, op.dtype, op.grouped_axis, groups, edges)
+
+
+def _is_read_after_sums(segment: Segment) -> bool:
+    """What follows a reduction runs in a second kernel, and there the tile is gone."""
+    readers = {segment.nodes[0]}
+    for node in segment.nodes[1:]:
+        if node not in segment.roots and any(tensor.node in readers for tensor in node.inputs):
+            readers.add(node)
+    return any(
+        tensor.node in readers
+        for root, level in zip(segment.roots, segment.frame.levels, strict=True)
+        if level is not Level.ELEMENT and root.op.kind is not Kind.REDUCTION
+        for tensor in root.inputs
+    )
 
 
 def _with_epilogue(problem: Problem, form: Form) -> Form:

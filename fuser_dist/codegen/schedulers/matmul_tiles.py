@@ -45,6 +45,11 @@ class Tiling(NamedTuple):
     def stage_bytes(self) -> int:
         return (self.rows + self.columns) * SLAB_ROW_BYTES
 
+    @property
+    def instruction_columns(self) -> int:
+        """`PIECE` of product.cuh."""
+        return self.columns // 2 if self.columns > 192 else self.columns
+
     def result_bytes(self, form: Form) -> int:
         return self.rows // 2 * ceil_div(self.columns, 64) * 64 * form.dtype.itemsize
 

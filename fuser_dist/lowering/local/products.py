@@ -29,7 +29,6 @@ Work = Kernel | Start
 _SETTINGS = ("auto", "generated", "library")
 _FARTHEST = 12  # steps between a product and a kernel that it may take in
 _LEAST_INTENSITY = 1.5  # a bare product's time for arithmetic, over that for memory
-_LEAST_GAIN = 1  # in starts of a kernel. Less is not worth the time that a product takes to compile
 
 
 def product_setting() -> str:
@@ -181,7 +180,7 @@ class _Products:
                 apart = self._seconds(self._fused(product, None), share)
             ours, apart = self._seconds(fused, share), apart + step_seconds(reader, rates)
             times = f"about {ours * 1e6:.0f} µs, against {apart * 1e6:.0f} µs apart"
-            if ours + _LEAST_GAIN * rates.kernel_seconds > apart:
+            if ours >= apart:
                 raise Refusal(f"that would take {times}")
         return replace(fused, reasons=(f"generated in {tiling} tiles: {times}",))
 

@@ -95,7 +95,7 @@ def _looks_up_elements(node: Node) -> bool:
     """Each such read takes a memory sector of its own. A look-up of whole rows does not."""
     if not node.op.looks_up or node.inputs[0].nbytes <= _CACHED:
         return False
-    return any(index.shape[-1] > 1 for index in node.inputs[1:])
+    return any(index.shape[-1:] > (1,) for index in node.inputs[1:])
 
 
 def _reads_more(result: Tensor, leaves: frozenset[Tensor]) -> bool:

@@ -74,6 +74,7 @@ def test_an_activation_and_its_gradient_have_no_kernel_of_their_own(mlp, weights
         (residual, [(1536, 65536), (1536, 65536), (1536, 1536)], BF16, "that would take about"),
         (lambda x, w: ops.softmax(x @ w), [X, (4096, 4096)], BF16, "more than a tile"),
         (lambda x, w: (y := x @ w) * y[:, ::-1], [X, (4096, 4096)], BF16, "other positions"),
+        (lambda x, w: (y := x @ w).sum((0, 1)) + y[0, 0], [X, (4096, 4096)], BF16, "again once"),
     ],
 )
 def test_explain_says_why_cublaslt_stays(f, shapes, dtype, why):
@@ -120,6 +121,11 @@ def test_another_number_of_rows_compiles_nothing():
         return kernel.source
 
     assert source(8192) == source(16380)
+
+
+def test_a_result_of_more_than_two_billion_elements_has_wide_indices():
+    (kernel,) = planned(residual, (70000, 2048), (32768, 2048), (70000, 32768), dtype=BF16)
+    assert "typedef int64 index_t" in kernel.source and compile_source(kernel.source, 90)
 
 
 def test_a_wrong_setting_is_an_error(monkeypatch):
