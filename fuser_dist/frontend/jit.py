@@ -49,7 +49,7 @@ class Jitted:
         self.narrow_sums = narrow_sums
         self.function, self.out_specs, self.overlap = function, out_specs, overlap
         self.parameters = Parameters(function, static_argnames, donate_argnames)
-        self._objects = _objects_behind(function)
+        self.objects = _objects_behind(function)
 
     def inline(self, *args: Any, **kwargs: Any) -> Any:
         """The function's body, on traced values."""
@@ -87,7 +87,7 @@ class Jitted:
         if known is None:
             known = arguments.session.compiled[self] = PlanCache()
         found: T | None = known.get(key)
-        objects = arguments.objects + self._objects
+        objects = arguments.objects + self.objects
         if found is None or (objects and not known.is_current(key, objects)):
             del found  # so that an outdated plan lets go of its arrays
             made: T = known.add(key, objects, lambda: make(arguments))

@@ -8,7 +8,6 @@ change, so a `Watch` remembers those that tracing read.
 import dataclasses
 import types
 import weakref
-from collections.abc import Hashable
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -23,7 +22,7 @@ _EXACT = frozenset((type(None), bool, int, str, bytes))  # equal ones behave ali
 _ROUNDED = (float, complex, Decimal, np.generic)  # 0.0 equals -0.0, and NaN not even itself
 _CONSTANT = (type, np.dtype, Enum, types.BuiltinFunctionType, types.ModuleType)
 
-_remembered: dict[int, Hashable] = {}  # frozen dataclasses that cannot change, by id
+_remembered: dict[int, Any] = {}  # frozen dataclasses that cannot change, by id
 
 
 class Static:
@@ -80,7 +79,7 @@ def _spelt(value: Any, objects: list[Any]) -> Any:
     return kind, value
 
 
-def _spelt_dataclass(value: Any, objects: list[Any]) -> Hashable:
+def _spelt_dataclass(value: Any, objects: list[Any]) -> Any:
     hash(value)
     before, own = len(objects), dataclasses.fields(value)
     parts = [_spelt(getattr(value, f.name, None), objects) for f in own if f.compare]

@@ -41,6 +41,7 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
 
     of_leaves.__name__ = getattr(f, "__name__", "function")
     merged = Jitted(of_leaves, overlap=jitted.overlap)
+    merged.objects = jitted.objects  # so that a bound method sees its object change
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -136,3 +136,17 @@ def test_a_tensor_without_dense_data():
         for call in (function(ops.sum), fuser.jit(ops.sum), lambda x: fuser.shard(x, line(1))):
             with pytest.raises(fuser.ShapeError, match=r"no dense array|has no data"):
                 call(x)
+
+
+def test_a_bound_method_sees_its_object_change():
+    class Scale:
+        def __init__(self):
+            self.by = 2
+
+        def forward(self, x):
+            return x * self.by
+
+    scale, x = Scale(), leaf(3)
+    layer = function(scale.forward)
+    for scale.by in (2, 3):
+        assert_close(torch.autograd.grad(layer(x).sum(), x)[0], torch.full_like(x, scale.by))
