@@ -11,12 +11,12 @@ import pytest
 
 from fuser_dist.collectives.communicator import CALL, Intent, world
 from fuser_dist.collectives.launcher import launched_size
-from fuser_dist.collectives.mpi import MpiNetwork
+from fuser_dist.collectives.processes import ProcessNetwork
 from fuser_dist.errors import BackendError
 
 
 class _Ranks:
-    def __init__(self, network: MpiNetwork) -> None:
+    def __init__(self, network: ProcessNetwork) -> None:
         self.network, self.stdout = network, sys.stdout
         if network.rank > 0:
             sys.stdout = io.StringIO()  # pytest's reporter is about to take hold of it
@@ -48,5 +48,5 @@ def pytest_configure(config: pytest.Config) -> None:
         network = world().network
     except BackendError as error:
         raise pytest.UsageError(error.message) from None
-    assert isinstance(network, MpiNetwork)
+    assert isinstance(network, ProcessNetwork)
     config.pluginmanager.register(_Ranks(network))

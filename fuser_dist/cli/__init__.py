@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 
 from fuser_dist.collectives.communicator import world
-from fuser_dist.collectives.mpi import MpiNetwork
+from fuser_dist.collectives.processes import ProcessNetwork
 from fuser_dist.errors import BackendError, FuserError
 
 
@@ -38,9 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _launched() -> MpiNetwork | None:
+def _launched() -> ProcessNetwork | None:
     with suppress(BackendError):
-        if isinstance(network := world().network, MpiNetwork):
+        if isinstance(network := world().network, ProcessNetwork):
             return network
     return None
 

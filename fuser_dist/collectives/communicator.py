@@ -1,15 +1,13 @@
 """`world()`: this rank's place in the job, and the check that all ranks do the same thing."""
 
-import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-from fuser_dist.collectives.mpi import MpiNetwork
 from fuser_dist.collectives.network import Network, Severed, Solitary
+from fuser_dist.collectives.processes import ProcessNetwork
 from fuser_dist.collectives.watchdog import EXIT
 from fuser_dist.errors import BackendError, FuserError, RankError, ShapeError, user_line
 from fuser_dist.ir.digest import digest
@@ -43,7 +41,7 @@ class Communicator:
         self.sessions: dict[str, Any] = {}  # what higher layers keep for this rank, by backend
         self.before_exit: list[Callable[[], None]] = []  # finish work that others may depend on
         self.solo: Communicator | None = None
-        self.watchdog = network.watchdog if isinstance(network, MpiNetwork) else None
+        self.watchdog = network.watchdog if isinstance(network, ProcessNetwork) else None
 
     def agree(
         self,
@@ -94,23 +92,12 @@ class Communicator:
         self.agree(_ALLGATHER)()
         return self.network.allgather(value)
 
-    @contextmanager
-    def waiting(self, what: str) -> Iterator[None]:
+    def waiting(self, what: str) -> AbstractContextManager[None]:
         """The block waits for `what`, which depends on other ranks: past the timeout the job ends.
 
         Native code in the block must release the interpreter's lock.
         """
-        if self.watchdog is None:
-            yield
-            return
-        outer, self.watchdog.wait = (
-            self.watchdog.wait,
-            (what, time.monotonic(), threading.get_ident()),
-        )
-        try:
-            yield
-        finally:
-            self.watchdog.wait = outer
+        return self.watchdog.waiting(what) if self.watchdog else nullcontext()
 
     def watch(self, poll: Callable[[], None]) -> None:
         """Another thread calls `poll` ten times a second. If it raises, the job ends."""

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -46,12 +47,13 @@ def foreign_launcher() -> BackendError | None:
     """Why we cannot join what started this process. Each would take itself for the only rank."""
     if _is_child():
         return None
-    given = os.environ.get("WORLD_SIZE", "1")
-    size, is_torchrun = launched_size(), "TORCHELASTIC_RUN_ID" in os.environ
-    if "RANK" in os.environ and given not in ("1", str(size)) and (size == 1 or is_torchrun):
+    if is_torchrun():
+        given = os.environ["WORLD_SIZE"]
+        if given == "1" or (given.isdigit() and {"MASTER_ADDR", "MASTER_PORT"} <= {*os.environ}):
+            return None
         return BackendError(
             f"RANK and WORLD_SIZE say that this process is one of {given}, as under torchrun, "
-            "but only MPI's launchers can be joined: start it with mpiexec or srun"
+            "but MASTER_ADDR and MASTER_PORT do not say where they meet"
         )
     sign = next((name for name in _RANK_VARIABLES if name in os.environ), None)
     if sign and not any(name in os.environ for name in _SIZE_VARIABLES):
@@ -66,7 +68,19 @@ def launched_size() -> int:
     """How many ranks the launcher says that it started."""
     if _is_child():
         return 1
+    if is_torchrun():
+        return int(size) if (size := os.environ["WORLD_SIZE"]).isdigit() else 1
+    return _mpi_size()
+
+
+def _mpi_size() -> int:
     return next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
+
+
+def is_torchrun() -> bool:
+    """MPI's launcher may have started torchrun. Its ranks may also set these variables by hand."""
+    has_variables = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    return has_variables and ("TORCHELASTIC_RUN_ID" in os.environ or _mpi_size() == 1)
 
 
 def load_mpi() -> Any:
@@ -127,8 +141,8 @@ def _wait_for_every_rank_to_import_fuser_dist(mpi: Any, seconds: float) -> None:
 class Job:
     """Ends all ranks, with one message."""
 
-    def __init__(self, mpi: Any) -> None:
-        self._mpi, self._rank = mpi, mpi.COMM_WORLD.rank
+    def __init__(self, rank: int, abort: Callable[[int], None]) -> None:
+        self._rank, self._abort = rank, abort
         self._stderr = os.dup(2)  # a test runner or a logger may redirect the stream later
 
     def say(self, message: str) -> None:
@@ -150,7 +164,6 @@ class Job:
                 sys.stdout.flush()
             self.say(message)
             time.sleep(0.1)  # a launcher drops the output that it has not yet passed on
-            if not self._mpi.Is_finalized():
-                self._mpi.COMM_WORLD.Abort(status)
+            self._abort(status)
         finally:
             exit_process(status)

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fuser_dist.collectives.communicator import EXITING, Communicator, leave_parents_job, set_world
 from fuser_dist.collectives.cuda_context import current_gpu, forget_context_of_mpi
@@ -14,12 +14,17 @@ from fuser_dist.collectives.launcher import (
     claim_rank,
     exit_process,
     foreign_launcher,
+    is_torchrun,
     launched_size,
     load_mpi,
     start_mpi,
 )
 from fuser_dist.collectives.mpi import MpiNetwork
+from fuser_dist.collectives.processes import ProcessNetwork
 from fuser_dist.errors import BackendError, RankError
+
+if TYPE_CHECKING:
+    from fuser_dist.collectives.torchrun import TorchrunNetwork
 
 
 def join_job() -> None:
@@ -35,9 +40,7 @@ def join_job() -> None:
     if launched_size() == 1:
         return
     try:
-        gpu, was_running = current_gpu(), load_mpi().Is_initialized()
-        network = MpiNetwork(start_mpi())
-        forget_context_of_mpi(network, gpu, was_running)
+        network = _join_torchrun() if is_torchrun() else _join_mpi()
     except BackendError as error:
         set_world(error)
         return
@@ -46,10 +49,26 @@ def join_job() -> None:
     _Departure(communicator, network)
 
 
+def _join_mpi() -> MpiNetwork:
+    gpu, was_running = current_gpu(), load_mpi().Is_initialized()
+    network = MpiNetwork(start_mpi())
+    forget_context_of_mpi(network, gpu, was_running)
+    return network
+
+
+def _join_torchrun() -> "TorchrunNetwork":
+    claim_rank()
+    try:
+        from fuser_dist.collectives.torchrun import TorchrunNetwork
+    except ImportError as error:
+        raise BackendError(f"a job of torchrun needs PyTorch: {error}") from None
+    return TorchrunNetwork()
+
+
 class _Departure:
     """The hooks by which a rank leaves its job: with all others, or by ending it."""
 
-    def __init__(self, world: Communicator, network: MpiNetwork) -> None:
+    def __init__(self, world: Communicator, network: ProcessNetwork) -> None:
         self.world, self.network, self.pid, self.left = world, network, os.getpid(), False
         self.previous_hook, sys.excepthook = sys.excepthook, self.fail
         atexit.register(self.leave)
@@ -62,7 +81,7 @@ class _Departure:
             if status or threading.current_thread() is not threading.main_thread():
                 self.network.job.fail(f"rank {self.world.rank} called os._exit({status})")
             self.leave()
-            load_mpi().Finalize()
+            self.network.finalize()
         exit_process(status)
 
     def fail(self, kind: type[BaseException], error: BaseException, trace: Any) -> None:

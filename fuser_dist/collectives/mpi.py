@@ -1,37 +1,30 @@
-"""Ranks as processes under a launcher."""
+"""Ranks as processes under MPI's launcher."""
 
 import io
-import os
 import pickle
-import threading
-import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fuser_dist.collectives.launcher import Job
 from fuser_dist.collectives.network import Message
-from fuser_dist.collectives.watchdog import ARRIVAL, Watchdog
+from fuser_dist.collectives.processes import ProcessNetwork
+from fuser_dist.collectives.watchdog import ARRIVAL
 
 LONGEST_MESSAGE = 1 << 30  # MPI before version 4 counts in 32 bits
 _TAGS = 1 << 15  # what every MPI has
-_SPIN_SECONDS = 0.02
 
 
-class MpiNetwork:
-    has_processes = True
-
+class MpiNetwork(ProcessNetwork):
     def __init__(self, mpi: Any) -> None:
-        self._mpi, self.job = mpi, Job(mpi)
-        self.rank, self.size = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
-        self.watchdog = Watchdog(mpi, self.job)
-        # Requests keep their buffers alive, and MPI uses these until they are done, even if an
-        # error has made the caller go away.
-        self._flying: dict[int, list[Any]] = {}
+        self._mpi, rank = mpi, mpi.COMM_WORLD.rank
+        super().__init__(rank, mpi.COMM_WORLD.size, Job(rank, self._abort))
         self._control, request = mpi.COMM_WORLD.Idup()
         self._waiter([request], ARRIVAL)()
         self._data = self._control.Dup()
-        self.watchdog.connect(self._control.Dup())
+        post = _MpiPost(self._control.Dup())
+        if mpi.Query_thread() == mpi.THREAD_MULTIPLE:  # or the watchdog's thread may not use MPI
+            self.watchdog.connect(post)
         host = self._control.Split_type(mpi.COMM_TYPE_SHARED, key=self.rank)
         self.local_rank, self.local_size = host.rank, host.size
         host.Free()
@@ -47,9 +40,8 @@ class MpiNetwork:
         return self._waiter(requests, "a transfer")
 
     def maximum(self, values: Sequence[int], call: str) -> Callable[[], Sequence[int]]:
-        mpi, watchdog, buffer = self._mpi, self.watchdog, array("q", values)
-        watchdog.calls += 1
-        watchdog.call = call
+        mpi, buffer = self._mpi, array("q", values)
+        self.watchdog.begin(call)
         request = self._control.Iallreduce(mpi.IN_PLACE, [buffer, mpi.INT64_T], mpi.MAX)
         return self._waiter([request], ARRIVAL, buffer)
 
@@ -67,27 +59,26 @@ class MpiNetwork:
         key = self._mpi.Comm.Create_keyval(delete_fn=lambda *_: callback())
         self._mpi.COMM_SELF.Set_attr(key, None)
 
-    def _waiter(self, requests: list[Any], what: str, result: Any = None) -> Callable[[], Any]:
-        self._flying[id(requests)] = requests
+    def finalize(self) -> None:
+        self._mpi.Finalize()
 
-        def wait() -> Any:
-            if not self._mpi.Request.Testall(requests):
-                self._block(requests, what)
-            self._flying.pop(id(requests), None)
-            return result
+    def _abort(self, status: int) -> None:
+        if not self._mpi.Is_finalized():
+            self._mpi.COMM_WORLD.Abort(status)
 
-        return wait
+    def _complete(self, requests: list[Any], what: str) -> None:
+        if not self._mpi.Request.Testall(requests):
+            self._poll(lambda: self._mpi.Request.Testall(requests), what)
 
-    def _block(self, requests: list[Any], what: str) -> None:
-        """Polls, so that signals and the watchdog get their turn. A transfer moves only while it
-        is polled, but a rank that is merely early soon leaves its core to the others."""
-        watchdog, done, start = self.watchdog, self._mpi.Request.Testall, time.monotonic()
-        outer, watchdog.wait = watchdog.wait, (what, start, threading.get_ident())
-        try:
-            while not done(requests):
-                if what is ARRIVAL and (waited := time.monotonic() - start) > _SPIN_SECONDS:
-                    time.sleep(min(waited / 200, 0.005))
-                else:
-                    os.sched_yield()
-        finally:
-            watchdog.wait = outer
+
+class _MpiPost:
+    def __init__(self, comm: Any) -> None:
+        self._comm, self._sent = comm, list[Any]()
+
+    def send(self, value: Any, rank: int, tag: int) -> None:
+        self._sent.append(self._comm.isend(value, rank, tag))
+
+    def received(self, tag: int) -> Iterator[Any]:
+        self._sent = [request for request in self._sent if not request.Test()]
+        while message := self._comm.improbe(tag=tag):
+            yield message.recv()

@@ -10,8 +10,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
 
 from fuser_dist.collectives.launcher import Job
 from fuser_dist.collectives.network import timeout_seconds
@@ -33,12 +34,18 @@ class Status(NamedTuple):
     stack: str
 
 
+class Post(Protocol):
+    """Carries small objects between the ranks' watchdogs. Neither method waits."""
+
+    def send(self, value: Any, rank: int, tag: int) -> None: ...
+
+    def received(self, tag: int) -> Iterator[Any]: ...
+
+
 class Watchdog:
-    def __init__(self, mpi: Any, job: Job) -> None:
-        self._mpi, self._job, self._seconds = mpi, job, timeout_seconds()
-        self._rank, self._size = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
-        self._comm: Any = None
-        self._sent: list[Any] = []
+    def __init__(self, rank: int, size: int, job: Job) -> None:
+        self._rank, self._size, self._job, self._seconds = rank, size, job, timeout_seconds()
+        self._post: Post | None = None
         self._lower_rank_asked = -math.inf
         self._stop = threading.Event()
         self.polls: list[Callable[[], None]] = []
@@ -49,10 +56,20 @@ class Watchdog:
         self._thread = threading.Thread(target=self._run, name="fuser_dist watchdog", daemon=True)
         self._thread.start()
 
-    def connect(self, comm: Any) -> None:
-        """Where MPI was started for one thread only, waits still end, but without a roll call."""
-        if self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE:
-            self._comm = comm
+    def connect(self, post: Post) -> None:
+        """Until then, waits still end, but without a roll call."""
+        self._post = post
+
+    def begin(self, call: str) -> None:
+        self.calls, self.call = self.calls + 1, call
+
+    @contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        outer, self.wait = self.wait, (what, time.monotonic(), threading.get_ident())
+        try:
+            yield
+        finally:
+            self.wait = outer
 
     def stop(self) -> None:
         self._stop.set()
@@ -87,7 +104,7 @@ class Watchdog:
         if self.wait is not wait or self._is_second():
             return self.call == EXIT
         headline = f"rank {self._rank} has waited {self._seconds:g} s (FUSER_DIST_TIMEOUT)"
-        report = _report(self._rank, self._size if self._comm else 0, statuses)
+        report = _report(self._rank, self._size if self._post else 0, statuses)
         if (self.call, statuses[self._rank].waits_for) != (EXIT, ARRIVAL):
             self._job.end(f"{headline}{report}")
         self._job.say(f"{headline} to exit, and waits on{report}")
@@ -117,22 +134,21 @@ class Watchdog:
         return Status(self.calls, self.call, wait[0] if wait else None, line, stack)
 
     def _received(self, tag: int) -> Iterable[Any]:
-        while self._comm and (message := self._comm.improbe(tag=tag)):
-            yield message.recv()
+        return self._post.received(tag) if self._post else ()
 
     def _send(self, value: Any, rank: int, tag: int) -> None:
-        self._sent.append(self._comm.isend(value, rank, tag))
+        if self._post:
+            self._post.send(value, rank, tag)
 
     def _answer(self) -> None:
         for asker, asked_at in self._received(_QUESTION):
             self._send((asked_at, self._rank, self._status()), asker, _ANSWER)
             if asker < self._rank:
                 self._lower_rank_asked = time.monotonic()
-        self._sent = [request for request in self._sent if not request.Test()]
 
     def _roll_call(self) -> dict[int, Status]:
         statuses, start = {self._rank: self._status()}, time.monotonic()
-        others = set(range(self._size)) - {self._rank} if self._comm else set()
+        others = set(range(self._size)) - {self._rank} if self._post else set()
         for rank in others:
             self._send((self._rank, start), rank, _QUESTION)
         while others - statuses.keys() and time.monotonic() < start + _ANSWER_SECONDS:

@@ -32,8 +32,11 @@ class Launcher:
         version = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
         self.name = "mpich" if "HYDRA" in version else "openmpi"
 
+    def command(self, ranks, options):
+        return [self.program, *options, "-n", ranks, sys.executable]
+
     def start(self, ranks, *arguments, options=(), prefix=(), cwd=None, **env):
-        command = [*prefix, self.program, *options, "-n", ranks, sys.executable, *arguments]
+        command = [*prefix, *self.command(ranks, options), *arguments]
         return subprocess.Popen(
             list(map(str, command)),
             env=os.environ | ENVIRONMENT | self.env | env,
@@ -46,6 +49,15 @@ class Launcher:
 
     def run(self, *arguments, **options):
         return finish(self.start(*arguments, **options))
+
+
+class Torchrun(Launcher):
+    def __init__(self):
+        self.name, self.env = "torchrun", {}
+
+    def command(self, ranks, options):
+        meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+        return [sys.executable, "-m", "torch.distributed.run", *meeting, "--nproc-per-node", ranks]
 
 
 def finish(job):

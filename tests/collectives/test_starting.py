@@ -26,6 +26,7 @@ TORCHRUN = {"RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
         ({"PMIX_RANK": "0"}, "PMIX_RANK says"),
         ({"PALS_RANKID": "1"}, "PALS_RANKID says"),
         (TORCHRUN | {"WORLD_SIZE": "1"}, None),
+        (TORCHRUN | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "PMIX_RANK": "0"}, None),
         ({"RANK": "0", "WORLD_SIZE": "2", "PMI_SIZE": "2"}, None),
         ({"PMIX_RANK": "0", "SLURM_STEP_NUM_TASKS": "1"}, None),
     ],
