@@ -15,13 +15,20 @@ _MODELS = _PACKAGE + "models" + os.sep
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def is_users(path: str) -> bool:
+    """Whether a source file is neither ours, nor that of a library which only passes calls on."""
+    if path.startswith(_PACKAGE):
+        return path.startswith(_MODELS)
+    pytorch = getattr(sys.modules.get("torch"), "__path__", ())
+    passes_on = path.endswith(("contextlib.py", "functools.py", "<string>"))
+    return not passes_on and not any(path.startswith(folder + os.sep) for folder in pytorch)
+
+
 def user_line(frame: FrameType | None = None) -> str:
     """`file:line` of the innermost user of the public API, from `frame` or the caller outwards."""
     frame = frame or sys._getframe(1)
     while frame is not None:
-        path = frame.f_code.co_filename
-        ours = path.startswith(_PACKAGE) and not path.startswith(_MODELS)
-        if not ours and not path.endswith(("contextlib.py", "functools.py", "<string>")):
+        if is_users(path := frame.f_code.co_filename):
             return f"{path}:{frame.f_lineno}"
         frame = frame.f_back
     return "<unknown>"

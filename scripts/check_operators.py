@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fuser_dist.torch.captured import Captures, Placing
 
 RIGHT, LACKING = "right", "lacking"
+HALVES = (torch.float16, torch.bfloat16)
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
 
@@ -91,7 +92,17 @@ def check(op, sample, verbose):
             return RIGHT
         if op.name in ("sort", "argsort", "topk") and not sample.kwargs.get("stable"):
             got, wanted = (picked(op, x, theirs) for x in (got, wanted))
-        compare(got, wanted)
+        try:
+            compare(got, wanted)
+        except AssertionError:
+            # Eager mode may round each step to half precision, so float64 has the last word.
+            if not any(getattr(x, "dtype", None) in HALVES for x in tree_leaves(wanted)):
+                raise
+            wide = tree_map_only(
+                torch.Tensor, lambda x: x.double() if x.dtype in HALVES else x, given
+            )
+            exact = zip(tree_leaves(call(None, cloned(wide))), tree_leaves(wanted), strict=True)
+            compare(got, [a.to(b.dtype) for a, b in exact])
         compare(
             [x for x in tree_leaves(ours) if torch.is_tensor(x)],
             [x for x in tree_leaves(theirs) if torch.is_tensor(x)],

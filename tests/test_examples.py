@@ -50,6 +50,8 @@ def test_page(page, tmp_path):
     assert len(blocks) == text.count("```python")
     if "Checkpoint(" in text:
         require_hub()
+    if (name := "HuggingFaceTB/SmolLM2-135M-Instruct") in text and "from_pretrained" in text:
+        small_checkpoint(tmp_path / name, "llama")  # a folder of that name stands in for the hub
     for block in blocks:
         program += "\n" * (text.count("\n", 0, block.start(2)) - program.count("\n"))
         program += textwrap.dedent(block[2])

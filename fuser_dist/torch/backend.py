@@ -4,6 +4,7 @@ A graph runs as one plan if it can. A call that we lack runs in PyTorch, just as
 and the stretches of the graph before and after it become plans of their own.
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,10 +13,11 @@ import torch
 from torch import fx
 
 from fuser_dist.collectives.communicator import by_itself
-from fuser_dist.errors import CallError, warn
+from fuser_dist.errors import CallError, is_users, user_line, warn
 from fuser_dist.torch.aten.table import Lacking
 from fuser_dist.torch.captured import Captures, Placing
-from fuser_dist.torch.recording import Recorder, is_users
+from fuser_dist.torch.recording import Recorder
+from fuser_dist.torch.regions import checkpointed
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TRANSFORMS = ("torch._C._functorch", "torch._functorch.predispatch", "torch.autograd.forward_ad")
@@ -33,7 +35,9 @@ def compile_graph(module: fx.GraphModule, example: Any, **settings: Any) -> Call
 
 def _line(node: fx.Node) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return next((f"{path}:{line}" for path, line in frames[::-1] if is_users(path)), "<unknown>")
+    return (
+        next((f"{path}:{line}" for path, line in frames[::-1] if is_users(path)), "") or user_line()
+    )
 
 
 def _tell(lacking: str, what: str, node: fx.Node) -> None:
@@ -70,8 +74,10 @@ class _Stretch:
         try:
             for node in waiting:
                 recorder.line = _line(node)
+                recomputes = getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
                 try:
-                    interpreter.env[node] = interpreter.run_node(node)
+                    with checkpointed(recorder) if recomputes else contextlib.nullcontext():
+                        interpreter.env[node] = interpreter.run_node(node)
                 except Exception as error:  # if the call is at fault, PyTorch will say so
                     raise _Stuck(node, error) from None
             return [interpreter.env[node] for node in self.gives], torch.is_grad_enabled()

@@ -37,8 +37,8 @@ class Placing:
     def argument(self, name: str, view: TensorView) -> TensorView:
         return view
 
-    def result(self, array: ShardedArray, device: Any) -> Any:
-        return local_tensor(array).to(device)
+    def result(self, array: ShardedArray, device: Any, waits: bool) -> Any:
+        return local_tensor(array, waits).to(device)
 
     def write(self, tensor: Any, new: Any) -> None:
         tensor.copy_(new)
@@ -175,7 +175,7 @@ class Captured:
             varying, others = call_with_autograd(
                 self.jitted,
                 *self.arguments(inputs, _new_seed() if self.is_random else 0),
-                lambda i, array: self.placing.result(array, devices[i]),
+                lambda i, array: self.placing.result(array, devices[i], not self._varying),
                 self._reached,
             )
             outputs = dict(zip(order, varying + others, strict=True))

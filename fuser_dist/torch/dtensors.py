@@ -181,17 +181,19 @@ def spec_on(device_mesh: Any, placements: Placements, shape: Shape) -> Spec:
     return _spec_of(*mesh_of(device_mesh), placements, shape)
 
 
-def nearest_dtensor(array: ShardedArray, device_mesh: Any) -> Any:
+def nearest_dtensor(array: ShardedArray, device_mesh: Any, waits: bool = True) -> Any:
     """The array as a DTensor, resharded if placements cannot say how it lies."""
-    return placed_as(array, device_mesh, nearest_placements(array, device_mesh))
+    return placed_as(array, device_mesh, nearest_placements(array, device_mesh), waits)
 
 
-def placed_as(array: ShardedArray, device_mesh: Any, placements: Sequence[Any]) -> Any:
+def placed_as(
+    array: ShardedArray, device_mesh: Any, placements: Sequence[Any], waits: bool = True
+) -> Any:
     """A DTensor with these placements. Data moves only if the array lies otherwise."""
     (mesh, axes), placements = mesh_of(device_mesh), tuple(placements)
     if not _lies_as(array, mesh, axes, placements):
         array = reshard(array, _spec_of(mesh, axes, placements, array.shape), mesh)
-    local = local_tensor(array)
+    local = local_tensor(array, waits)
     order = sorted(range(local.ndim), key=lambda i: -local.stride(i))
     is_dense = local.is_contiguous() or local.ndim != array.ndim
     strides = Layout.dense(array.shape, None if is_dense else order).strides

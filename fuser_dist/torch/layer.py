@@ -44,12 +44,13 @@ def summed(value: Any) -> Any:
     )
 
 
-def whole(array: ShardedArray, device: Any) -> Any:
+def whole(array: ShardedArray, device: Any, waits: bool = True) -> Any:
     """A plain tensor with all of the array, on every rank."""
     mesh = array.type.sharding.mesh
     if mesh is not None and mesh.size < world().size:
         return as_tensor(array.gather()).to(device)
-    return local_tensor(reshard(array, None) if array.type.sharding.cut_axes else array).to(device)
+    array = reshard(array, None) if array.type.sharding.cut_axes else array
+    return local_tensor(array, waits).to(device)
 
 
 def call_with_autograd(
@@ -142,7 +143,9 @@ def _zero(session: Session) -> Storage:
 def _gradient(array: ShardedArray | None, like: Any) -> Any:
     if array is None:
         return None
-    return placed_as(array, *like) if isinstance(like, tuple) else whole(array, like)
+    if isinstance(like, tuple):
+        return placed_as(array, like[0], like[1], waits=False)
+    return whole(array, like, waits=False)
 
 
 class _Layer(torch.autograd.Function):  # type: ignore[misc]

@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 import os
-import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,152 +13,23 @@ from torch.distributed.tensor import DTensor
 from fuser_dist import (
     CallError,
     DeviceMesh,
-    FuserError,
     Plan,
-    ShardedArray,
     ShardingError,
-    TensorView,
-    TraceError,
-    ops,
     world,
 )
 from fuser_dist.collectives.communicator import CALL, Intent
 from fuser_dist.errors import public
 from fuser_dist.models.decoder import CheckpointError
 from fuser_dist.torch import weights
-from fuser_dist.torch.aten.table import Lacking
-from fuser_dist.torch.captured import Captured, Captures, Placing
-from fuser_dist.torch.dtensors import layout_of, nearest_dtensor
+from fuser_dist.torch.choosing import chosen_specs, for_planning
+from fuser_dist.torch.dtensors import layout_of
+from fuser_dist.torch.engine import Engine
 from fuser_dist.torch.groups import torch_mesh
-from fuser_dist.torch.layer import as_ours, summed, whole
-from fuser_dist.torch.objects import take_apart
-from fuser_dist.torch.recording import Recorder, is_plain, model_line
+from fuser_dist.torch.layer import as_ours, whole
 from fuser_dist.torch.state import State
-from fuser_dist.torch.tensors import backend_device, on_torch_stream
+from fuser_dist.torch.tensors import on_torch_stream
 
-_ENGINE = "_fuser_dist"  # the attribute of a parallel module that holds its `_Engine`
-
-
-class _Engine(Placing):
-    """Records and runs the forward of one module. Arguments are named as `inputs` names them."""
-
-    like_eager = False
-
-    def __init__(self, module: Any, mesh: DeviceMesh, inputs: Mapping[str, Any]) -> None:
-        self.module, self.forward, self.mesh = module, module.forward, mesh
-        self.signature, self.inputs = inspect.signature(self.forward), dict(inputs)
-        self.specs: dict[str, Any] = {}
-        self.device, self.device_mesh = backend_device(), None
-        self.captures = Captures(self._run, self, type(module).__name__)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Engine":
-        """The copy of a module makes its own recordings."""
-        twin = copy.copy(self)
-        twin.module, twin.forward = copy.deepcopy((self.module, self.forward), memo)
-        twin.captures = Captures(twin._run, twin, type(self.module).__name__)
-        return twin
-
-    def named_arguments(self, args: Any, kwargs: Any) -> dict[str, Any]:
-        try:
-            named = dict(self.signature.bind(*args, **kwargs).arguments)
-        except TypeError as error:
-            raise CallError(f"{type(self.module).__name__}.forward: {error}") from None
-        rest = [
-            k for k in named if self.signature.parameters[k].kind is inspect.Parameter.VAR_KEYWORD
-        ]
-        return named.pop(rest[0]) | named if rest else named
-
-    def takes(self, tensor: Any) -> bool:
-        return isinstance(tensor, DTensor) or is_plain(tensor)
-
-    def names(self, arguments: Any, tensors: Sequence[Any]) -> list[str]:
-        held, args, kwargs = arguments
-        names = {id(tensor): name for name, tensor in reversed(held.items())}
-        for name, value in self.named_arguments(args, kwargs).items():
-            for i, tensor in enumerate(take_apart(value)[1]):
-                if name in self.inputs or id(tensor) not in names:
-                    names[id(tensor)] = f"{name}[{i}]"
-        return [names[id(tensor)] for tensor in tensors]
-
-    def argument(self, name: str, view: TensorView) -> TensorView:
-        if name in self.specs:
-            is_placed = view.mesh is not None and view.spec == self.specs[name]
-            return view if is_placed else ops.reshard(view, self.specs[name], self.mesh)
-        name, is_argument, _ = name.partition("[")
-        if not is_argument or name not in self.inputs or view.mesh is not None:
-            return view
-        try:
-            return ops.reshard(view, self.inputs[name], self.mesh)
-        except FuserError as error:
-            raise ShardingError(f"inputs[{name!r}]: {error.message}") from None
-
-    def result(self, array: ShardedArray, device: Any) -> Any:
-        if array.type.sharding.cut_axes:
-            return nearest_dtensor(array, self.device_mesh)
-        return whole(array, self.device)
-
-    def write(self, tensor: Any, new: Any) -> None:
-        if isinstance(tensor, DTensor) and not isinstance(new, DTensor):
-            new = DTensor.from_local(new, tensor.device_mesh)
-        tensor.copy_(new)
-
-    def _run(self, recorder: Recorder, arguments: Any) -> Any:
-        """The result, the tensors that the module assigned, and the arguments that it changed."""
-        held, args, kwargs = arguments
-        given = [*args, *kwargs.values()]
-        before = [take_apart(value) for value in given]
-        with State(self.module).holding(held) as assigned:
-            result = self.forward(*args, **kwargs)
-        changed = {}
-        for i, (skeleton, tensors) in enumerate(before):
-            now, holds = take_apart(given[i])
-            if now.key != skeleton.key or [*map(id, holds)] != [*map(id, tensors)]:
-                changed[i] = given[i]
-        return result, assigned, changed
-
-    def find(self, args: Any, kwargs: Any) -> tuple[State, Captured, list[Any]]:
-        state = State(self.module)
-        try:
-            captured, tensors = self.captures.find((state.tensors, args, kwargs), state.settings)
-        except FuserError:
-            raise
-        except Exception as error:
-            line = model_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-            cause = f"fuser_dist lacks {error}" if isinstance(error, Lacking) else repr(error)
-            raise TraceError(
-                f"{type(self.module).__name__} cannot be captured: {cause}",
-                None if line == "<unknown>" else line,
-            ) from error
-        return state, captured, [summed(tensor) for tensor in tensors]
-
-    def __call__(self, args: Any, kwargs: Any) -> Any:
-        state, captured, tensors = self.find(args, kwargs)
-        for name, tensor in state.tensors.items():
-            if tensor.is_meta:
-                raise TraceError(f"{name} is on the meta device: give parallelize a checkpoint")
-        try:
-            result, assigned, changed = captured(tensors)
-        except Lacking as error:
-            raise TraceError(f"fuser_dist lacks {error}") from None
-        state.assign(assigned)
-        given = [*args, *kwargs.values()]
-        for i, new in changed.items():
-            _become(given[i], new)
-        return result
-
-
-def _become(old: Any, new: Any) -> None:
-    """Gives an argument, such as a cache, the contents that forward left in its copy."""
-    if isinstance(old, list):
-        old[:] = new
-    elif isinstance(old, dict):
-        old.clear()
-        old.update(new)
-    elif isinstance(old, tuple):
-        for pair in zip(old, new, strict=True):
-            _become(*pair)
-    elif hasattr(old, "__dict__") and old is not new:
-        vars(old).update(vars(new))
+_ENGINE = "_fuser_dist"  # the attribute of a parallel module that holds its `Engine`
 
 
 class Parallel:
@@ -176,8 +46,17 @@ class Parallel:
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """This rank's forward plan for these arguments."""
-        _, captured, tensors = vars(self)[_ENGINE].find(args, kwargs)
-        return captured.jitted.plan(*_described(captured, tensors))  # type: ignore[no-any-return]
+        engine = vars(self)[_ENGINE]
+        _, captured, tensors = engine.find(args, kwargs)
+        described = [
+            {
+                name: for_planning(name, x, engine.mesh) if isinstance(x, DTensor) else x
+                for name, x in own.items()
+            }
+            for own in captured.arguments(captured.inputs(tensors))
+        ]
+        plan: Plan = captured.jitted.plan(*described)
+        return plan
 
     def full_state_dict(self) -> dict[str, Any]:
         """Whole tensors on the host, which the original module loads. Every rank must call it."""
@@ -191,16 +70,6 @@ class Parallel:
                         known[id(value)] = full.to("cpu", copy=True)
                     state[name] = known[id(value)]
         return state  # type: ignore[no-any-return]
-
-
-def _described(captured: Captured, tensors: Sequence[Any]) -> Any:
-    """The arguments of the jitted function, for planning."""
-
-    def describe(name: str, x: Any) -> Any:
-        return weights.described(name, x, *layout_of(x)[:2]) if isinstance(x, DTensor) else x
-
-    arguments = captured.arguments(captured.inputs(tensors))
-    return [{name: describe(name, x) for name, x in own.items()} for own in arguments]
 
 
 @functools.cache
@@ -252,6 +121,23 @@ def _check(module: Any, mesh: Any, specs: Any, example: Any, inputs: Any) -> Non
             raise ShardingError(f"inputs has {name!r}, but forward takes {', '.join(known)}")
 
 
+def _choose(engine: Engine, parameters: list[str], example: Any, memory_bytes: Any) -> Any:
+    """The parameters' specs. The engine gets those of the arguments that are one plain tensor."""
+    args, kwargs = example
+    _, captured, tensors = engine.find(args, kwargs)
+    arguments = {
+        f"{name}[0]": name
+        for name, value in engine.named_arguments(args, kwargs).items()
+        if torch.is_tensor(value) and not isinstance(value, DTensor) and name not in engine.inputs
+    }
+    chosen = chosen_specs(captured, tensors, {*parameters, *arguments}, engine.mesh, memory_bytes)
+    engine.inputs |= {
+        name: chosen[key] for key, name in arguments.items() if any(chosen.get(key, ()))
+    }
+    engine.forget()
+    return {name: chosen[name] for name in parameters if name in chosen}
+
+
 @public
 def parallelize(
     module: torch.nn.Module,
@@ -266,15 +152,15 @@ def parallelize(
     """A copy of `module` on `mesh`, whose parameters are DTensors. Every rank must call it."""
     _check(module, mesh, specs, example, inputs or {})
     parameters = weights.names_of(module.named_parameters(remove_duplicate=False))
-    parallel = copy.deepcopy(module, {id(tensor): tensor for tensor, _ in parameters})
+    parallel = copy.deepcopy(module, {id(x): x for x in State(module).tensors.values()})
     if checkpoint is None and any(tensor.is_meta for tensor, _ in parameters):
         checkpoint = getattr(module, "name_or_path", None) or None
     saved = checkpoint and weights.Saved(checkpoint, getattr(module, "base_model_prefix", ""))
     weights.fill_buffers(parallel, saved or None)
 
-    engine = _Engine(parallel, mesh, inputs or {})
+    engine = Engine(parallel, mesh, inputs or {})
     if isinstance(specs, str):
-        raise CallError('specs="auto" is not available yet')
+        specs = _choose(engine, [names[0] for _, names in parameters], example, memory_bytes)
     likes = weights.match_specs(parameters, mesh, specs)
     engine.specs = {names[0]: like.spec for (_, names), like in zip(parameters, likes, strict=True)}
     state = State(parallel)
@@ -284,19 +170,16 @@ def parallelize(
 
     engine.device_mesh = torch_mesh(mesh)
     value = weights.as_on_rank_0(state.tensors)
-    for (tensor, names), like in zip(parameters, likes, strict=True):
-        source = saved.find(names, tensor.shape) if saved else value(names[0])
-        if source is None and tensor.is_meta:
+    like_of = {id(tensor): like for (tensor, _), like in zip(parameters, likes, strict=True)}
+    for tensor, names in weights.names_of(state.tensors.items()):
+        if id(tensor) not in like_of:  # a buffer
+            state.assign(dict.fromkeys(names, value(names[0]).to(engine.device, copy=True)))
+            continue
+        found = saved.find(names, tensor.shape) if saved else None
+        if saved and not found and tensor.is_meta:
             raise CheckpointError(f"{checkpoint} lacks the tensor {names[0]}")
-        cut = weights.distributed(
-            like, engine.device_mesh, value(names[0]) if source is None else source
-        )
+        cut = weights.distributed(like_of[id(tensor)], engine.device_mesh, found or value(names[0]))
         state.assign(dict.fromkeys(names, torch.nn.Parameter(cut, tensor.requires_grad)))
-    others = [
-        pair for pair in state.tensors.items() if not any(pair[1] is p for p, _ in parameters)
-    ]
-    for _, names in weights.names_of(others):
-        state.assign(dict.fromkeys(names, value(names[0]).to(engine.device)))
 
     vars(parallel).pop("forward", None)
     vars(parallel)[_ENGINE], parallel.__class__ = engine, _parallel_class(module.__class__)

@@ -5,10 +5,8 @@ such as `linear` and attention whole. An op that is not in the table is decompos
 """
 
 import contextlib
-import os
-import sys
-from collections.abc import Iterable, Iterator
-from types import FrameType
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,8 +14,8 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-import fuser_dist
 from fuser_dist import FuserError, TensorView
+from fuser_dist.errors import user_line
 from fuser_dist.frontend.tracing import Tracer
 from fuser_dist.ir.nodes import Tensor
 from fuser_dist.runtime.foreign import on_host
@@ -27,26 +25,8 @@ from fuser_dist.torch.masks import plainer_attention
 from fuser_dist.torch.translation import constant, entry_of, evaluate, item
 from fuser_dist.torch.values import Tape, Value, like_of
 
-_LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (torch, fuser_dist))
 _TO_PYTHON = ("aten._local_scalar_dense", "aten.item", "aten.is_nonzero")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-
-def is_users(path: str) -> bool:
-    return not path.startswith(_LIBRARIES) and not path.endswith("contextlib.py")
-
-
-def model_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """Of frames from the innermost outwards, the first that is neither PyTorch's nor ours."""
-    places = ((frame.f_code.co_filename, line) for frame, line in frames)
-    return next((f"{path}:{line}" for path, line in places if is_users(path)), "<unknown>")
-
-
-def _callers() -> Iterator[tuple[FrameType, int]]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame, frame.f_lineno
-        frame = frame.f_back
 
 
 def is_plain(tensor: Any) -> bool:
@@ -128,7 +108,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if op.namespace in ("prim", "profiler"):  # questions about a tensor, and annotations
             return op(*args, **kwargs or {})
         if not self._open:
-            self.tape.line = self.line or model_line(_callers())
+            self.tape.line = self.line or user_line()
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             if not isinstance(args[0], FakeTensor):
                 return self._constant(args[0])
@@ -182,7 +162,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _number(self, node: fx.Node) -> Any:
         # Layer drop compares a draw from [0, 1) with its probability, which is usually 0.
         if node.target is aten.lt.Scalar and node.args[1] <= 0:
-            if node.args[0].target is aten.rand.default:
+            draw = node.args[0]
+            while draw.target is aten.detach.default:
+                draw = draw.args[0]
+            if draw.target is aten.rand.default:
                 return False
         if not node.meta["known"]:
             raise Lacking("a Python value that depends on a tensor's data, as in `if x > 0`")
@@ -190,6 +173,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _record(self, op: Any, own: Entry, args: Any, kwargs: Any) -> Any:
         nodes, options = _map_tensors(self.node, (args, kwargs))
+        if re.fullmatch(r"new_\w+|\w+_like", op.overloadpacket.__name__):
+            nodes = None, *nodes[1:]  # it reads only the shape, so it has no gradient
         with _autocast_within(op):
             result = op.decompose(*args, **kwargs) if is_composite(op) else op(*args, **kwargs)
         if args and result is args[0]:
@@ -222,6 +207,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             with self._inside(None):
                 new = new.to(target.dtype)
             self.tape.write(self.value(target), self.node(new))
+        torch.clear_autocast_cache()  # a cast that it holds may be of the old values
         return tuple(targets) if targets[1:] else targets[0]
 
 

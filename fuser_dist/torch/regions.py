@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -16,8 +15,7 @@ from torch import fx
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torch.utils import checkpoint
 
-from fuser_dist import ops
-from fuser_dist.ops.pointwise import with_gradient
+from fuser_dist import custom_vjp, ops
 from fuser_dist.torch.aten.table import Lacking, own_entry
 from fuser_dist.torch.recording import Recorder
 from fuser_dist.torch.translation import ancestors, item, translate
@@ -35,7 +33,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         if threading.get_ident() != thread:
             return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
         if cls is checkpoint.CheckpointFunction:
-            with _checkpointed(recorder):
+            with checkpointed(recorder):
                 return args[0](*args[2:])
         return _apply(recorder, cls, args, kwargs)
 
@@ -43,7 +41,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         if threading.get_ident() != thread:
             yield from generator(*args, **kwargs)
             return
-        with _checkpointed(recorder):
+        with checkpointed(recorder):
             yield
 
     with (
@@ -51,13 +49,14 @@ def recording(recorder: Recorder) -> Iterator[None]:
         mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)),
         mock.patch.object(checkpoint, generator.__name__, region),
         mock.patch.object(torch.compiler, "_is_compiling_flag", True),
+        mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False),  # one opaque op
         recorder.recording(),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _checkpointed(recorder: Recorder) -> Iterator[None]:
+def checkpointed(recorder: Recorder) -> Iterator[None]:
     outer = recorder.tape.region
     recorder.tape.region = outer or next(_regions)
     try:
@@ -137,17 +136,18 @@ class _Backward:
 
 @own_entry
 def with_backward(rule: _Backward, inputs: Any, outputs: Any, saved: Any, *, seed: Any) -> Any:
-    """Each output's gradient only notes its cotangent. That of `link` comes last, and uses all."""
-    noted: dict[int, Any] = {}
+    def backward(residuals: Any, cotangents: Any) -> Any:
+        known = zip([*rule.saved, *rule.cotangents], [*residuals, *cotangents], strict=True)
+        grads = zip(translate(rule.grads, dict(known), seed), inputs, strict=True)
+        return [_summed_to(g, x) for g, x in grads], None, None
 
-    def note(i: int, cotangent: Any) -> list[Any]:
-        noted[i] = cotangent
-        return [ops.zeros(())]
+    joined = custom_vjp(lambda inputs, outputs, saved: outputs)
+    joined.defvjp(lambda inputs, outputs, saved: (outputs, saved), backward)
+    return joined(list(inputs), list(outputs), list(saved))
 
-    def backward(_: Any) -> list[Any]:
-        given = [noted.pop(i) if i in noted else ops.zeros_like(x) for i, x in enumerate(outputs)]
-        known = zip([*rule.saved, *rule.cotangents], [*saved, *given], strict=True)
-        return translate(rule.grads, dict(known), seed)
 
-    link = with_gradient(ops.zeros(()), inputs, backward)
-    return [with_gradient(x, [link], partial(note, i)) for i, x in enumerate(outputs)]
+def _summed_to(grad: Any, x: Any) -> Any:
+    """Autograd lets a backward leave its gradient broadcast, and in another dtype."""
+    aligned = (1,) * (grad.ndim - x.ndim) + x.shape
+    axes = [i for i, extent in enumerate(aligned) if extent != grad.shape[i]]
+    return ops.astype(ops.reshape(ops.sum(grad, axes), x.shape), x.dtype)

@@ -81,9 +81,16 @@ def borrowed(
     return array
 
 
-def local_tensor(array: ShardedArray) -> Any:
-    """This rank's part, on the same memory. Outside the mesh it is empty."""
-    local = array.local
+def local_tensor(array: ShardedArray, waits: bool = True) -> Any:
+    """This rank's part, on the same memory. Outside the mesh it is empty.
+
+    Like `.local`, it waits for a GPU that may yet report a bad index. If it must not, because the
+    GPU would fall idle in a training step, a later call raises that error.
+    """
+    session = array.storage.session
+    unchecked = None if waits else getattr(session.backend, "array", None)
+    holds = array.type.sharding.holds(session.world.rank)
+    local = unchecked(array.block) if unchecked and holds else array.local
     return as_tensor(np.empty(0, array.dtype) if local is None else local, array.dtype)
 
 

@@ -1,5 +1,7 @@
 """Tiny models of transformers' families, with inputs, and the comparison with eager mode."""
 
+import os
+
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
@@ -38,6 +40,11 @@ FAMILIES = {
     "vit": ("ImageClassification", _ENCODER | {"image_size": 8, "patch_size": 4}),
     "whisper": ("SpeechSeq2Seq", BART | {"num_mel_bins": 6, "max_source_positions": 5}),
 }
+
+
+def require_all():
+    if not os.environ.get("FUSER_DIST_TEST_ALL"):
+        pytest.skip("slow, so it runs only with FUSER_DIST_TEST_ALL=1")
 
 
 def example(kind, seed=0, length=LENGTH):

@@ -25,7 +25,8 @@ def _join():
 
 @functools.cache
 def torch_mesh(*shape, device="cpu", backwards=False):
-    _join()
+    if not dist.is_initialized():
+        _join()
     ranks = torch.arange(math.prod(shape))
     ranks = ranks.flip(0) if backwards else ranks
     return DeviceMesh(device, ranks.view(shape), mesh_dim_names=("dp", "tp")[-len(shape) :])

@@ -22,6 +22,7 @@ from tests.pytorch.families import (
     build,
     example,
     outcome,
+    require_all,
     transformers,
 )
 
@@ -69,6 +70,7 @@ def test_families(family, plans):
 
 
 def test_pretrained_bert_and_smollm():
+    require_all()
     require_hub()
     for name, kind in (
         ("google-bert/bert-base-uncased", transformers.AutoModel),
@@ -186,6 +188,16 @@ def test_results_share_memory_as_in_eager_mode():
     assert not x[0].any() and (whole[:, 0] == 7).all()
 
 
+def test_equal_results_and_equal_gradients_have_their_own_memory():
+    x, y = (randn(3, seed=i).requires_grad_() for i in range(2))
+    first, second, zeros = compiled(
+        lambda: ((z := (x + y).sin()), z.clone(), torch.zeros_like(z))
+    )()
+    first.sum().backward()
+    assert first.data_ptr() != second.data_ptr() and x.grad.data_ptr() != y.grad.data_ptr()
+    assert not zeros.requires_grad
+
+
 def test_a_checkpoint_is_recomputed(plans):
     def products(f):
         x = randn(4, 4).requires_grad_()
@@ -219,6 +231,22 @@ def test_arguments_that_overlap_and_are_written_run_in_pytorch():
     x = torch.ones(4, device=DEVICE)
     with pytest.warns(UserWarning, match="shares memory"):
         assert compiled(lambda a, b: a.add_(1) + b)(x[:2], x[1:3]).tolist() == [4, 3]
+
+
+def test_an_odd_vocabulary_is_padded_for_the_tensor_cores(plans):
+    def step(f):
+        shapes = (512, 8), (515, 8), (515,)
+        given = [randn(*shape, dtype=torch.bfloat16).requires_grad_() for shape in shapes]
+        logits = f(*given)
+        logits.float().logsumexp(-1).sum().backward()
+        return [
+            x.float() / x.abs().max() for x in (logits, *(x.grad for x in given))
+        ], logits.stride()
+
+    got, wanted = step(compiled(lambda *given: F.linear(*given))), step(F.linear)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=2e-2)
+    products = [k for plan in plans for k in plan.kernels if k.scheduler == "matmul"]
+    assert len(products) == 3 and all(515 not in k.reads[0].layout.shape for k in products)
 
 
 def test_autocast():

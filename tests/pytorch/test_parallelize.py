@@ -1,7 +1,6 @@
 """`parallelize` against the same module in eager mode, on real ranks."""
 
 import copy
-import os
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ from tests.pytorch.families import (
     build,
     on_host,
     outcome,
+    require_all,
     transformers,
 )
 from tests.support import assert_close, kinds, mesh_of
@@ -49,8 +49,8 @@ def tensor_parallel(model, stored=None):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(family):
     """On 3 ranks no cut is even. On 2x2 the batch is cut, and the weights are stored."""
-    if list(FAMILIES).index(family) % 2 != SIZE % 2 and not os.environ.get("FUSER_DIST_TEST_ALL"):
-        pytest.skip("the other mesh takes this family, unless FUSER_DIST_TEST_ALL is set")
+    if family != {3: "mixtral", 4: "gpt2"}[SIZE]:
+        require_all()
     model, given = build(family)
     if SIZE == 3:
         parallel = parallelize(model, mesh_of(3), tensor_parallel(model))
@@ -120,6 +120,7 @@ def net_on_all_ranks(model, **options):
     return parallelize(model, mesh, specs, **options)
 
 
+@on(1, 4)
 @pytest.mark.parametrize("foreach", [False, True])
 def test_training_with_pytorchs_optimizer_and_clipping(foreach):
     """Each rank starts from other weights, and rank 0's count."""
@@ -148,6 +149,19 @@ def test_training_with_pytorchs_optimizer_and_clipping(foreach):
     )
 
 
+@on(2)
+def test_chosen_specs_fit_the_memory_and_can_be_pasted():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 256), nn.GELU(), nn.Linear(256, 256), nn.Linear(256, 6))
+    model, mesh, limit = model.to(DEVICE, torch.float64), mesh_of(2), 2 * 256 * 256 * 8
+    chosen = parallelize(model, mesh, "auto", ((batch(),), {}), memory_bytes=limit)
+    assert any(chosen.specs["2.weight"]) and chosen.plan(batch()).peak_bytes < limit
+    pasted = parallelize(model, mesh, eval(repr(chosen.specs)), inputs=chosen.input_specs)
+    for parallel in (chosen, pasted):
+        assert_close(on_host(parallel(batch())), on_host(model(batch())))
+
+
+@on(2)
 def test_a_dtensor_argument_lies_as_it_is_and_gets_a_gradient():
     model = net().eval()
     parallel, x = net_on_all_ranks(model), batch().requires_grad_()
@@ -159,6 +173,7 @@ def test_a_dtensor_argument_lies_as_it_is_and_gets_a_gradient():
     assert_close(on_host(cut.grad), on_host(x.grad))
 
 
+@on(2)
 def test_dropout_is_the_same_on_ranks_with_different_seeds():
     parallel = net_on_all_ranks(net())
     parallel.drop.p = 0.5
@@ -168,10 +183,11 @@ def test_dropout_is_the_same_on_ranks_with_different_seeds():
     assert all((own == first).all() for own in fuser.world().allgather(first))
 
 
-@on(1, 3)
+@on(2)
 def test_a_module_on_the_meta_device_is_filled_from_a_checkpoint(tmp_path):
     model, given = build("llama", tie_word_embeddings=True, num_hidden_layers=1)
     model.save_pretrained(tmp_path, max_shard_size="10KB")
+    tmp_path = fuser.world().allgather(tmp_path)[0]  # only rank 0 may have written it
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(tmp_path)
         empty = transformers.AutoModelForCausalLM.from_config(config)
@@ -184,6 +200,7 @@ def test_a_module_on_the_meta_device_is_filled_from_a_checkpoint(tmp_path):
         parallelize(deeper, mesh_of(SIZE), LLAMA, checkpoint=tmp_path)
 
 
+@on(3)
 def test_whole_tensors_load_into_a_module_from_the_meta_device():
     with torch.device("meta"):
         empty = nn.Linear(6, 5, dtype=torch.float64)
@@ -196,9 +213,43 @@ def test_whole_tensors_load_into_a_module_from_the_meta_device():
     assert_close(on_host(parallel(batch())), on_host(model(batch().cpu())))
 
 
+@on(1)
+def test_pytorchs_own_layers_leave_their_fused_kernels():
+    torch.manual_seed(0)
+    for layer in (nn.LSTM(6, 4), nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)):
+        layer, x = layer.to(DEVICE).eval(), batch().float()[None]
+        with torch.inference_mode():
+            got, wanted = parallelize(layer, mesh_of(1), {})(x), layer(x)
+        torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
+
+
+@on(3)
+def test_a_mesh_may_leave_ranks_out():
+    torch.manual_seed(0)
+    model = nn.Linear(6, 5).to(DEVICE, torch.float64)
+    parallel = parallelize(model, fuser.DeviceMesh([2, 0]), {"weight": (None, "x")})
+    results = [own(batch()) for own in (parallel, model)]
+    for result in results:
+        result.square().sum().backward()
+    assert_close(*map(on_host, results))
+    assert torch.equal(parallel.full_state_dict()["weight"], model.weight.cpu())
+    if fuser.world().rank == 0:
+        assert_close(on_host(parallel.weight.grad.to_local()), on_host(model.weight.grad[:, 3:]))
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         return x if x.sum() > 0 else -x
+
+
+class LayerDrop(nn.Linear):
+    def forward(self, x):
+        return x if torch.rand([]) < 0.0 or torch.arange(3).sum() != 3 else 2 * x
+
+
+@on(1)
+def test_a_branch_that_no_data_decides_is_captured():
+    assert torch.equal(parallelize(LayerDrop(6, 6), mesh_of(1), {})(batch()), 2 * batch())
 
 
 class Special(nn.Linear):

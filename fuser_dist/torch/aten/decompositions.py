@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,6 +54,30 @@ def _adaptive_max_pool(x: Any, shape: Sequence[int]) -> Any:
     return aten.max_pool2d_with_indices(x, window)
 
 
+def _index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
+    """An index that comes twice gives `value` its gradient once."""
+    shape = [n if i == dim % x.ndim else 1 for i, n in enumerate(x.shape)]
+    hit = x.new_zeros(math.prod(shape), dtype=torch.bool)
+    hit[index.reshape(-1)] = True
+    return x.masked_fill(hit.view(shape), value)
+
+
+def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Any:
+    """Between integers, the ends are rounded first."""
+    if dtype is not None and not dtype.is_floating_point:
+        start, end = (x.to(dtype) if torch.is_tensor(x) else int(x) for x in (start, end))
+    return decomposition_table[aten.linspace.default](start, end, steps, dtype=dtype, **options)
+
+
+def _lstm(*arguments: Any) -> Any:
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)  # or each layer becomes one opaque op
+    try:
+        return aten.lstm.input.decompose(*arguments)
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
+
+
 def _with_statistics(rule: Callable[..., Any], running: slice) -> Callable[..., Any]:
     """A norm's statistics, given or returned, have no gradient. Its decomposition forgets that."""
 
@@ -65,7 +90,7 @@ def _with_statistics(rule: Callable[..., Any], running: slice) -> Callable[..., 
     return norm
 
 
-# PyTorch's rules for these go through strides, which our tensors do not have, or it has none.
+# For these PyTorch has no rule, or one that needs strides, or one that differs from eager mode.
 _OURS: dict[Any, Callable[..., Any]] = {
     aten.as_strided.default: _as_strided,
     aten._cdist_forward.default: _cdist,
@@ -74,6 +99,9 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.diagonal_scatter.default: _diagonal_scatter,
     aten.fmax.default: lambda a, b: torch.where((a >= b) | b.isnan(), a, b),
     aten.fmin.default: lambda a, b: torch.where((a <= b) | b.isnan(), a, b),
+    aten.index_fill.int_Tensor: _index_fill,
+    **{getattr(aten.linspace, name): _linspace for name in aten.linspace if "out" not in name},
+    aten.lstm.input: _lstm,
     aten.repeat_interleave.Tensor: _repeat_interleave,
     aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
     aten.split_with_sizes.default: _split_with_sizes,

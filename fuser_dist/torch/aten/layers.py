@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuser_dist import TensorView, ops
+from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ops.convolution import windows
 from fuser_dist.ops.pointwise import widened
 from fuser_dist.torch.aten.reductions import extreme
 from fuser_dist.torch.aten.table import TABLE, Lacking, Like, aten, entry
+
+_WORTH_PADDING = 512  # rows and columns, from which a product outweighs a copy of its weight
 
 
 @entry("matmul.default", "mm.default", "bmm.default", "mv", "dot", "vdot")
@@ -18,11 +21,22 @@ def _matmul(a: TensorView, b: TensorView) -> TensorView:
 
 @entry("linear.default")
 def _linear(x: TensorView, weight: TensorView, bias: TensorView | None = None) -> TensorView:
+    """Tensor cores need rows of whole vectors, which a vocabulary such as 50257 does not give."""
+    count = weight.shape[0]
+    is_large = weight.ndim == 2 and min(count, math.prod(x.shape[:-1])) >= _WORTH_PADDING
+    is_whole = weight.mesh is None or weight.mesh.size == 1  # padding would undo a cut
+    if count % 8 and is_large and is_whole and weight.dtype in HALVES:
+        extra = (0, -count % 64)
+        bias = bias if bias is None else ops.pad(ops.broadcast_to(bias, count), [extra])
+        padded: TensorView = ops.linear(x, ops.pad(weight, [extra, (0, 0)]), bias)[..., :count]
+        return padded
     return ops.linear(x, weight, bias)
 
 
 @entry("addmm.default", "baddbmm.default", "addmv")
 def _addmm(bias: TensorView, a: TensorView, b: TensorView, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    if a.dtype.kind in "iu":
+        alpha, beta = int(alpha), int(beta)
     product = a @ b if alpha == 1 else (a @ b) * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
