@@ -51,6 +51,7 @@ def test_page(page, tmp_path):
     if "Checkpoint(" in text:
         require_hub()
     if (name := "HuggingFaceTB/SmolLM2-135M-Instruct") in text and "from_pretrained" in text:
+        (tmp_path / name).mkdir(parents=True)
         small_checkpoint(tmp_path / name, "llama")  # a folder of that name stands in for the hub
     for block in blocks:
         program += "\n" * (text.count("\n", 0, block.start(2)) - program.count("\n"))
