@@ -4,8 +4,10 @@
 // is what is left over. With GAPS, the odd stretches are the groups.
 template <int COUNT, bool GAPS> struct Groups {
   static constexpr int STRETCHES = COUNT * (1 + GAPS) + 1;
-  int given[STRETCHES];             // the end of each stretch as the operands have it
-  int starts[STRETCHES + 1];        // in order
+  // The compiler reads these in vectors, which must not reach into the array that is being written.
+  static constexpr int PADDED = (STRETCHES + 8) / 8 * 8;
+  int given[PADDED];   // the end of each stretch as the operands have it
+  int starts[PADDED];  // in order, and then the end of the last
   union {
     int tiles_before[STRETCHES + 1];  // for groups of rows: down the rows
     int by_length[COUNT];             // for groups of terms: their numbers, the longest first

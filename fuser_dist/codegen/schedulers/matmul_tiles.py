@@ -81,7 +81,7 @@ class Tiling(NamedTuple):
 
 def table_bytes(form: Form) -> int:
     """Of `Groups` in groups.cuh."""
-    return 16 + 12 * (form.edges + 2) if form.grouped_axis else 0
+    return 12 * form.edges + 96 if form.grouped_axis else 0
 
 
 def candidates(form: Form, target: Target) -> Iterator[Tiling]:
