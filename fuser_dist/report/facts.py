@@ -9,7 +9,7 @@ from fuser_dist.ir.nodes import Tensor
 from fuser_dist.lowering.local.finalize import Schedule, finalize
 from fuser_dist.lowering.overlap.chunks import Chunk
 from fuser_dist.mesh.spec import describe
-from fuser_dist.plan.buffers import Place
+from fuser_dist.plan.buffers import Buffer, Place
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start, Wait
 from fuser_dist.plan.timeline import Span, timeline
@@ -30,11 +30,13 @@ def duration(seconds: float) -> str:
 def summary(plan: RankPlan) -> str:
     text = f"peak memory {size(plan.peak_bytes)}, estimated time {duration(plan.estimated_seconds)}"
     transfers = sum(end - start for step, start, end in plan.timeline if isinstance(step, Start))
-    if not transfers or plan.loops:
+    if not transfers:
         return text
-    alone = max(span.end for span in timeline(plan.steps, plan.target.rates, links=False))
-    exposed = duration(plan.estimated_seconds - alone)
-    return f"{text} (transfers take {duration(transfers)} and add {exposed})"
+    if not plan.loops:
+        alone = max(span.end for span in timeline(plan.steps, plan.target.rates, links=False))
+        exposed = duration(plan.estimated_seconds - alone)
+        text += f" (transfers take {duration(transfers)} and add {exposed})"
+    return f"{text}, {size(plan.sent_bytes)} sent"
 
 
 class TensorRow(NamedTuple):
@@ -112,15 +114,26 @@ class StepRow(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def step_rows(plan: RankPlan) -> tuple[list[StepRow], str]:
-    """The steps and the results, which name buffers. `t1@64` starts at that element of `t1`."""
+def buffer_names(plan: RankPlan) -> dict[Buffer, str]:
+    """The arguments' own names, then numbers in the order of first use."""
     names = {p.buffer: name for p, name in zip(plan.inputs, argument_names(plan), strict=True)}
     arguments = len(names)
+    used = (
+        p for step in plan.steps if not isinstance(step, Wait) for p in step.reads + step.writes
+    )
+    for place in (*used, *plan.results):
+        names.setdefault(place.buffer, f"t{len(names) - arguments}")
+    return names
+
+
+def step_rows(plan: RankPlan) -> tuple[list[StepRow], str]:
+    """The steps and the results, which name buffers. `t1@64` starts at that element of `t1`."""
+    names = buffer_names(plan)
     numbers = {id(own): i for i, own in enumerate(plan.collectives)}
 
     def show(places: Sequence[Place], typed: bool = False) -> str:
         return ", ".join(
-            names.setdefault(p.buffer, f"t{len(names) - arguments}")
+            names[p.buffer]
             + (f"@{p.layout.offset}" if p.layout.offset else "")
             + (f": {p.dtype.name}{list(p.layout.shape)}" if typed else "")
             for p in places

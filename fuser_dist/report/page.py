@@ -10,8 +10,10 @@ from fuser_dist.mesh.spec import describe
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start
 from fuser_dist.report import facts, pictures
+from fuser_dist.report.growth import warning
 from fuser_dist.report.loops import loop_lines
 from fuser_dist.report.markup import element
+from fuser_dist.report.peak import peak_lines
 
 _TENSOR_HEADS = ("tensor", "type", "sharding", "logical domain", "loop domain", "allocation domain")
 _MOST_NAMES = 6  # under one picture of shards
@@ -63,6 +65,8 @@ def _line(line: str) -> Element:
 
 def _sections(plan: RankPlan) -> list[Element]:
     parts = [element("p", f"Rank {plan.rank} on {plan.target.backend}: {facts.summary(plan)}.")]
+    if text := warning(plan.program):
+        parts.append(element("p", element("strong", "Warning: "), f"{text}."))
     if plan.loops:
         parts += [element("h3", "Microbatches"), element("pre", "\n".join(loop_lines(plan)))]
     if plan.collectives:
@@ -73,12 +77,14 @@ def _sections(plan: RankPlan) -> list[Element]:
         parts += [element("h3", "Shards"), element("div", *figures, class_="figures")]
 
     steps, results = facts.step_rows(plan)
+    peak = peak_lines(plan, facts.buffer_names(plan))
     table = _table(("at", "takes", "step", "line"), map(_step, steps), "steps")
     returned = element("p", element("code", f"return {results}"))
     return [
         *parts,
         element("h3", "Details"),
         _folded(f"{len(steps)} steps", table, returned),
+        _folded("Alive at the peak", element("pre", "\n".join(peak))),
         _folded(
             "Arguments and results", _table(_TENSOR_HEADS, facts.interface_rows(plan), "tensors")
         ),

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.report import facts
+from fuser_dist.report.growth import warning
 from fuser_dist.report.loops import headings, loop_lines
+from fuser_dist.report.peak import peak_lines
 
 
 def as_text(plan: RankPlan, all_tensors: bool) -> str:
     lines = [f"plan of rank {plan.rank} on {plan.target.backend}: {facts.summary(plan)}"]
+    lines += [f"warning: {text}"] if (text := warning(plan.program)) else []
     lines += ["", *loop_lines(plan)] if plan.loops else []
     lines += _tensors("arguments and results", facts.interface_rows(plan))
     if all_tensors:
@@ -19,6 +22,9 @@ def as_text(plan: RankPlan, all_tensors: bool) -> str:
         chunks = "" if row.chunks == "1" else f" in {row.chunks} chunks"
         lines.append(f"  {row.number}: {row.kind} of {row.size}{chunks} over {row.group}")
         lines.append(f"      {row.cause} (at {row.line})")
+
+    if peak := peak_lines(plan, facts.buffer_names(plan)):
+        lines += ["", f"alive at the peak, {peak[0]}", *(f"  {line}" for line in peak[1:])]
 
     lines += ["", "steps"]
     rows, results = facts.step_rows(plan)

@@ -1,10 +1,10 @@
 """Gives every buffer an address, sharing memory between those that are never live together."""
 
 import bisect
+import heapq
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 from fuser_dist.ir.dtypes import FLOATS
 from fuser_dist.plan.buffers import Buffer, Memory, Place, Role
@@ -12,27 +12,41 @@ from fuser_dist.plan.steps import Start, Step, Wait
 
 ALIGNMENT = 256
 _RESULTS_TRIED = 16
+_ENDLESS = 1 << 100  # bytes
 
 
-@dataclass
 class _Space:
     """The arena, or a result that temporaries may borrow until it is written."""
 
-    slot: int
-    size: float
-    free_until: float
-    used: list[tuple[int, int]] = field(default_factory=list)  # (start, end), in order
+    def __init__(self, slot: int, size: int, free_until: float) -> None:
+        self.slot, self.size, self.free_until = slot, size, free_until
+        self.gaps = [(size, 0)]  # the length and start of each, in order
+        self.ends, self.starts = {0: size}, {size: 0}  # of the gap that starts, or ends, there
 
-    def gap(self, nbytes: int) -> int | None:
-        """The start of the smallest gap that holds `nbytes`."""
-        starts = [0, *(end for _, end in self.used)]
-        ends = [*(start for start, _ in self.used), self.size]
-        fits = [
-            (end - start, start)
-            for start, end in zip(starts, ends, strict=True)
-            if end - start >= nbytes
-        ]
-        return min(fits)[1] if fits else None
+    def take(self, nbytes: int) -> int | None:
+        """The start of the smallest gap that holds `nbytes`, which are then in use."""
+        i = bisect.bisect_left(self.gaps, (nbytes, 0))
+        if i == len(self.gaps):
+            return None
+        start = self.gaps[i][1]
+        self._open(start + nbytes, self._close(start))
+        return start
+
+    def give_back(self, start: int, end: int) -> None:
+        if start in self.starts:
+            self._close(start := self.starts[start])
+        self._open(start, self._close(end) if end in self.ends else end)
+
+    def _open(self, start: int, end: int) -> None:
+        if start < end:
+            self.ends[start], self.starts[end] = end, start
+            bisect.insort(self.gaps, (end - start, start))
+
+    def _close(self, start: int) -> int:
+        """Forgets the gap that starts there, and returns its end."""
+        end = self.ends.pop(start)
+        del self.starts[end], self.gaps[bisect.bisect_left(self.gaps, (end - start, start))]
+        return end
 
 
 def padded(nbytes: int) -> int:
@@ -55,21 +69,7 @@ def plan_memory(
 
     A `held` buffer lives from one step to another at least, since a loop repeats those steps.
     """
-    lives: dict[Buffer, list[int]] = {p.buffer: [len(steps), len(steps)] for p in results}
-    for time, step in enumerate(steps):
-        for place in step.places:
-            life = lives.setdefault(place.buffer, [time, time])
-            life[:] = min(life[0], time), max(life[1], time)
-
-    hosts = _in_place_transfers(steps, rank)
-    for buffer, (first, last) in (held or {}).items():
-        if buffer in lives:
-            if lives[buffer][1] <= last:  # the next microbatch needs it as it was
-                hosts.pop(buffer, None)
-            lives[buffer] = [min(lives[buffer][0], first), max(lives[buffer][1], last)]
-    for guest, (host, _) in hosts.items():
-        life = lives.pop(guest)
-        lives[host] = [min(lives[host][0], life[0]), max(lives[host][1], life[1])]
+    lives, hosts = lifetimes(steps, results, rank, held)
     pools: dict[object, dict[Buffer, None]] = {}
     for buffer, kind in _received(steps).items() if keep_received else ():
         if buffer.role is Role.TEMPORARY:
@@ -102,6 +102,31 @@ def plan_memory(
         guest.slot, guest.start = host.slot, host.start + start
     sizes = tuple(padded(buffer.nbytes) for buffer in by_role[Role.RESULT])
     return Memory(sizes, arena_bytes, bytes(constants))
+
+
+def lifetimes(
+    steps: Sequence[Step],
+    results: Sequence[Place],
+    rank: int,
+    held: Mapping[Buffer, tuple[int, int]] | None = None,
+) -> tuple[dict[Buffer, list[int]], dict[Buffer, tuple[Buffer, int]]]:
+    """The first and last step of each buffer; and apart from those, the ones inside another."""
+    lives: dict[Buffer, list[int]] = {p.buffer: [len(steps), len(steps)] for p in results}
+    for time, step in enumerate(steps):
+        for place in step.places:
+            life = lives.setdefault(place.buffer, [time, time])
+            life[:] = min(life[0], time), max(life[1], time)
+
+    hosts = _in_place_transfers(steps, rank)
+    for buffer, (first, last) in (held or {}).items():
+        if buffer in lives:
+            if lives[buffer][1] <= last:  # the next microbatch needs it as it was
+                hosts.pop(buffer, None)
+            lives[buffer] = [min(lives[buffer][0], first), max(lives[buffer][1], last)]
+    for guest, (host, _) in hosts.items():
+        life = lives.pop(guest)
+        lives[host] = [min(lives[host][0], life[0]), max(lives[host][1], life[1])]
+    return lives, hosts
 
 
 def _received(steps: Sequence[Step]) -> dict[Buffer, object]:
@@ -140,25 +165,26 @@ def _share(
     buffers: Sequence[Buffer], lives: dict[Buffer, list[int]], lenders: list[_Space], slot: int
 ) -> int:
     """Places temporaries as they come to life, and returns the size of the arena."""
-    arena, peak = _Space(slot, math.inf, math.inf), 0
+    arena, peak = _Space(slot, _ENDLESS, math.inf), 0
     lenders.sort(key=lambda space: space.free_until)
     deadlines = [space.free_until for space in lenders]
-    held: list[tuple[int, int, _Space, tuple[int, int]]] = []  # by the time of death
+    held: list[tuple[int, int, _Space, tuple[int, int]]] = []  # a heap, by the time of death
     ordered = sorted(buffers, key=lambda buffer: (lives[buffer][0], -buffer.nbytes))
     for serial, buffer in enumerate(ordered):
         birth, death = lives[buffer]
         while held and held[0][0] < birth:
-            _, _, space, stretch = held.pop(0)
-            space.used.remove(stretch)
-        nbytes = padded(buffer.nbytes)
+            _, _, space, stretch = heapq.heappop(held)
+            space.give_back(*stretch)
+        if not (nbytes := padded(buffer.nbytes)):
+            buffer.slot, buffer.start = slot, 0
+            continue
         first = bisect.bisect_right(deadlines, death)
         choices = sorted(lenders[first : first + _RESULTS_TRIED], key=lambda space: space.size)
         for space in (*choices, arena):
-            if (start := space.gap(nbytes)) is not None:
+            if (start := space.take(nbytes)) is not None:
                 break
         assert start is not None
         buffer.slot, buffer.start = space.slot, start
-        bisect.insort(space.used, (start, start + nbytes))
-        bisect.insort(held, (death, serial, space, (start, start + nbytes)))
+        heapq.heappush(held, (death, serial, space, (start, start + nbytes)))
         peak = max(peak, start + nbytes) if space is arena else peak
     return peak
