@@ -29,13 +29,6 @@ class Fusion:
                 users[tensor] = []
         return users
 
-    def consumers_in_phase(self) -> dict[Tensor, list[Node]]:
-        """As `consumers`, without the nodes that read a result of another phase."""
-        return {
-            t: [node for node in nodes if not t.node or node.scope.phase == t.node.scope.phase]
-            for t, nodes in self.consumers().items()
-        }
-
     def names(self) -> dict[Tensor, str]:
         results = (tensor for node in self.nodes for tensor in node.outputs)
         names = {tensor: f"in{i}" for i, tensor in enumerate(self.inputs)}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _YOUNG_OBJECTS = 20_000  # at Python's 700, collecting takes a quarter of the planning time
+_LARGE_PROGRAM = 10_000
 _adjusting = threading.Lock()
 
 
@@ -22,3 +23,12 @@ def collecting_seldom() -> Iterator[None]:
     finally:
         gc.set_threshold(young, *older)
         _adjusting.release()
+
+
+def drop_dead_programs(nodes: int) -> None:
+    """Nodes and their tensors refer to each other, so only a full collection frees an old program.
+
+    That takes a while, and is worth it where programs have that many `nodes`.
+    """
+    if nodes >= _LARGE_PROGRAM:
+        gc.collect()

@@ -17,7 +17,8 @@ from fuser_dist.lowering.local.libraries import expected_offer
 from fuser_dist.lowering.local.offers import Surroundings
 from fuser_dist.lowering.overlap.chunks import Stack
 
-WORTH_FREEING = 1 << 16  # bytes. To free fewer, no kernel is split or kept from merging.
+WORTH_FREEING = 1 << 16  # bytes
+SMALL_PART = 16  # A slice this many times smaller is computed again, and is no reason to store.
 
 
 class Role(Enum):
@@ -37,6 +38,11 @@ def role(node: Node) -> Role:
     return Role.INLINED if kind is Kind.POINTWISE and node.inputs else Role.FREE
 
 
+def saves_memory(freed: int, taken: int, kept: int = 1) -> bool:
+    """Whether a kernel frees much more than `kept` times what it takes, and so should not wait."""
+    return freed - kept * taken >= max(WORTH_FREEING, taken / 2)
+
+
 def viewed(tensor: Tensor) -> Tensor:
     """What a tensor is a view of."""
     while tensor.node and tensor.node.op.kind is Kind.VIEW:
@@ -47,7 +53,7 @@ def viewed(tensor: Tensor) -> Tensor:
 def bytes_in_memory(tensor: Tensor) -> int:
     """The most that a rank stores for it. A broadcast counts as what it stretches."""
     own, node = tensor.shard_bytes, tensor.node
-    if node is None or role(node) is not Role.FREE:
+    if node is None or (node.inputs and node.op.kind is not Kind.VIEW):
         return own
     return min(own, sum(map(bytes_in_memory, node.inputs)))
 
@@ -61,11 +67,17 @@ class Forecast:
 
     def __init__(self, fusion: Fusion, target: Target) -> None:
         results = set(fusion.outputs)
+        users: dict[Tensor, list[Node]] = {tensor: [] for tensor in fusion.inputs}  # in its phase
         for node in fusion.nodes:
-            phase = node.scope.phase
-            results.update([t for t in node.inputs if t.node and t.node.scope.phase != phase])
+            for tensor in node.inputs:
+                if tensor.node and tensor.node.scope.phase != node.scope.phase:
+                    results.add(tensor)
+                else:
+                    users[tensor].append(node)
+            for tensor in node.outputs:
+                users[tensor] = []
         self.fusion = fusion
-        self.around = Surroundings(target, fusion.consumers_in_phase(), results)
+        self.around = Surroundings(target, users, results)
         self.phases = [
             list(run) for _, run in itertools.groupby(fusion.nodes, lambda node: node.scope.phase)
         ]
@@ -106,10 +118,10 @@ class Forecast:
         generated = [node for node in roles if node not in step]
         for node in reversed(generated):  # what is inlined runs with its first reader
             inlined = roles[node] is Role.INLINED and self.around.results.isdisjoint(node.outputs)
-            if inlined and readers[node] and not any(reader in step for reader in readers[node]):
+            if inlined and readers[node] and step.keys().isdisjoint(readers[node]):
                 after[node] = min([after[reader] for reader in readers[node]])
         for first in generated:
-            stack = [first]
+            stack = [] if first in step else [first]
             while stack:
                 node = stack.pop()
                 if node not in step and after[node] == after[first]:

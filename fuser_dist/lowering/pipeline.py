@@ -12,7 +12,7 @@ from functools import partial
 from fuser_dist.errors import BackendError, TraceError
 from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.fusion import Fusion
-from fuser_dist.ir.garbage import collecting_seldom
+from fuser_dist.ir.garbage import collecting_seldom, drop_dead_programs
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.target import Target, current_rates
 from fuser_dist.lowering.local.emit import (
@@ -141,6 +141,7 @@ def plan_rank(
     `alone` plans for a run that leaves the collectives out.
     """
     fusion = program.fusion
+    drop_dead_programs(len(fusion.nodes))  # those that the global stage tried out
     outputs = fusion.outputs
     schedules = [*program.schedules, *[Schedule()] * (len(outputs) - len(program.schedules))]
     domains = tuple(

@@ -1,5 +1,6 @@
 """`Sharding`: the one truth about where a tensor's elements lie."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -66,8 +67,13 @@ class Sharding(NamedTuple):
 
     def largest_shape(self) -> tuple[int, ...]:
         """The shape that every shard fits in."""
-        return tuple(map(largest_extent, self.shape, self.cuts))
+        return _largest_shape(self.shape, self.cuts)
 
     def blocks(self, axis: int, rank: int) -> np.ndarray:
         """The (start, stop) rows of `axis` that `rank` owns. It stores them packed, in order."""
         return owned_blocks(self.shape[axis], self.cuts[axis], self.coordinates(rank))
+
+
+@lru_cache(maxsize=4096)
+def _largest_shape(shape: tuple[int, ...], cuts: tuple[Cuts, ...]) -> tuple[int, ...]:
+    return tuple(map(largest_extent, shape, cuts))

@@ -7,7 +7,7 @@ from fuser_dist.codegen.patterns import Pattern, compose, everywhere, operand_pa
 from fuser_dist.codegen.segment import Root
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.fusing import Role, role
+from fuser_dist.lowering.fusing import SMALL_PART, Role, role
 from fuser_dist.ops.shape import Reshape
 from fuser_dist.ops.slicing import Concat
 
@@ -51,6 +51,7 @@ def find_roots(
             count, size = 1, result.size if result and kind is Kind.POINTWISE else 0
             if result and kind is Kind.VIEW:
                 count, size = uses.get(result, 1), widest.get(result, 0)
+                count *= max(result.size, size) * SMALL_PART > tensor.size
             uses[tensor] = uses.get(tensor, 0) + count
             widest[tensor] = max(widest.get(tensor, 0), size)
 

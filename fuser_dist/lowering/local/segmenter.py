@@ -11,7 +11,7 @@ from fuser_dist.codegen.patterns import everywhere
 from fuser_dist.codegen.segment import Frame, Root, Segment
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Target
-from fuser_dist.lowering.fusing import WORTH_FREEING, viewed
+from fuser_dist.lowering.fusing import saves_memory, viewed
 from fuser_dist.lowering.local.layouts import BARRIERS, Arrangement
 from fuser_dist.lowering.local.roots import find_roots
 
@@ -88,7 +88,7 @@ def segment(arrangement: Arrangement, target: Target) -> list[Segment | Node]:
             continue
         group.roots, group.accepted = [root], accept([root], target)
         freed = sum(t.nbytes for t in root.reads if t.node and last_read.get(t) is node)
-        if freed - sum(tensor.nbytes for tensor in node.outputs) >= WORTH_FREEING:
+        if saves_memory(freed, sum(tensor.nbytes for tensor in node.outputs)):
             group.frees = epoch
         neighbours = sorted(group.sources, key=lambda source: source.time, reverse=True)
         for tensor, patterns in root.reads.items():

@@ -12,7 +12,14 @@ from collections.abc import Mapping, Sequence, Set
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.lowering.fusing import WORTH_FREEING, Role, bytes_in_memory, role, viewed
+from fuser_dist.lowering.fusing import (
+    WORTH_FREEING,
+    Role,
+    bytes_in_memory,
+    role,
+    saves_memory,
+    viewed,
+)
 from fuser_dist.ops.boundary import KernelEnd
 
 _TERMS_KEPT = 2  # that may wait for a later term of their phase, so that q + k + v is one kernel
@@ -74,7 +81,7 @@ def _moved_up(fusion: Fusion, late: Set[Tensor]) -> Fusion:
             waits += [after[last_read[t]] for t in node.inputs if t in last_read]
             start, freed = max(waits, default=0), expressions.freed_by(node, own)
             if expressions.epochs[start] < expressions.epochs[i] and freed >= WORTH_FREEING:
-                if freed - sum(t.shard_bytes for t in node.outputs) >= WORTH_FREEING:
+                if saves_memory(freed, sum(t.shard_bytes for t in node.outputs)):
                     stack = [node]
                     while stack:
                         moved.add(part := stack.pop())
@@ -112,8 +119,7 @@ def _with_kernel_ends(fusion: Fusion) -> Fusion:
         if freed < WORTH_FREEING or epochs[reader] == epochs[node]:
             continue
         kept = _TERMS_KEPT if reader.scope.phase == node.scope.phase else 1
-        spared = freed - kept * result.shard_bytes
-        if spared >= WORTH_FREEING and role(reader) is not Role.BARRIER:
+        if saves_memory(freed, result.shard_bytes, kept) and role(reader) is not Role.BARRIER:
             expressions.held[result] = result.shard_bytes
             roundings[result] += 1
             often = result.dtype in HALVES and roundings[result] > _MOST_ROUNDINGS

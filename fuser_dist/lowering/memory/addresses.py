@@ -12,6 +12,7 @@ from fuser_dist.plan.steps import Start, Step, Wait
 
 ALIGNMENT = 256
 _RESULTS_TRIED = 16
+_LEEWAY = 1.005
 _ENDLESS = 1 << 100  # bytes
 
 
@@ -82,8 +83,10 @@ def plan_memory(
     for slot, buffer in enumerate(by_role[Role.RESULT], inputs):
         buffer.slot = slot
     arena_slot = inputs + len(by_role[Role.RESULT])
-    lenders = [_Space(b.slot, padded(b.nbytes), lives[b][0]) for b in by_role[Role.RESULT]]
     temporaries = [buffer for buffer in by_role[Role.TEMPORARY] if buffer not in pooled]
+    sizes = _with_leeway(by_role[Role.RESULT], temporaries)
+    pairs = zip(by_role[Role.RESULT], sizes, strict=True)
+    lenders = [_Space(buffer.slot, size, lives[buffer][0]) for buffer, size in pairs]
     arena_bytes = _share(temporaries, lives, lenders, arena_slot)
     for pool in pools.values():
         nbytes = _share(list(pool), lives, [], arena_slot)
@@ -100,7 +103,6 @@ def plan_memory(
         buffer.slot, buffer.start = arena_slot + 1, starts[buffer.data]
     for guest, (host, start) in hosts.items():
         guest.slot, guest.start = host.slot, host.start + start
-    sizes = tuple(padded(buffer.nbytes) for buffer in by_role[Role.RESULT])
     return Memory(sizes, arena_bytes, bytes(constants))
 
 
@@ -127,6 +129,15 @@ def lifetimes(
         life = lives.pop(guest)
         lives[host] = [min(lives[host][0], life[0]), max(lives[host][1], life[1])]
     return lives, hosts
+
+
+def _with_leeway(results: Sequence[Buffer], temporaries: Sequence[Buffer]) -> tuple[int, ...]:
+    """The results' sizes. Each grows to fit a temporary that is only a few rows larger."""
+    wanted = [0, *sorted({buffer.nbytes for buffer in temporaries})]
+    return tuple(
+        padded(max(b.nbytes, wanted[bisect.bisect_right(wanted, b.nbytes * _LEEWAY) - 1]))
+        for b in results
+    )
 
 
 def _received(steps: Sequence[Step]) -> dict[Buffer, object]:

@@ -6,6 +6,7 @@ to wait. What then runs ahead of its turn may hold only so many bytes.
 
 import bisect
 import itertools
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,10 +37,8 @@ def order(fusion: Fusion, rates: Rates) -> Ordered:
     seconds, stalls = 0.0, dict[Node, float]()
     for own, tasks in phases(fusion, rates):
         roles = _Roles(own, tasks)
-        backlogs = [0, _BACKLOG][: 1 + bool(roles.fillers)]
-        policies = (
-            itertools.product(backlogs, (False, True)) if roles.communicates else [(0, False)]
-        )
+        backlogs = [0, _BACKLOG][: 1 + (roles.communicates and bool(roles.fillers))]
+        policies = itertools.product(backlogs, (False, True)[: 1 + roles.has_chunks])
         best = min(
             (_Run(tasks, roles, rates, *policy) for policy in policies), key=lambda run: run.now
         )
@@ -86,15 +85,15 @@ class _Roles:
         }
         counts = itertools.accumulate((task.kind is Kind.LIBRARY for task in tasks), initial=0)
         self.depth = dict(zip(tasks, counts, strict=False))
-        largest = max([*(task.nbytes for task in tasks), *map(_whole_bytes, nodes)])
+        wholes = [_whole_bytes(node) for node in nodes if type(node.op) in (Chunk, Stack)]
+        self.has_chunks = bool(wholes)
+        largest = max([0, *wholes, *[task.nbytes for task in tasks]])
         self.budget = max(_LARGEST_AHEAD * largest, _BYTES_AHEAD)
 
 
 def _whole_bytes(node: Node) -> int:
     """Of the tensor whose chunks a node sends or puts together."""
-    if isinstance(node.op, Chunk):
-        return node.outputs[0].shard_bytes * node.op.chunks
-    return node.outputs[0].shard_bytes if isinstance(node.op, Stack) else 0
+    return node.outputs[0].shard_bytes * (node.op.chunks if isinstance(node.op, Chunk) else 1)
 
 
 def _ancestors(tasks: Sequence[Task], kind: Kind, through: tuple[Kind, ...]) -> set[Task]:
@@ -112,37 +111,39 @@ class _Lead:
 
     def __init__(self, tasks: Sequence[Task], roles: _Roles) -> None:
         self.tasks, self.roles = tasks, roles
-        self.done: set[Task] = set()
+        # The turn does not stop at a task that has run, or that may be kept back.
+        self.passed = [*[task in roles.fillers for task in tasks], False]
         self.turn = self.nbytes = 0  # the position of the first task that is due
         self.unread: dict[Task, int] = {}  # for the tasks ahead, how many users have yet to run
 
-    def allows(self, task: Task) -> bool:
-        if task.position <= self.turn or self.nbytes + task.nbytes <= self.roles.budget:
-            return True
-        freed = sum(need.nbytes for need in task.needs if self.unread.get(need) == 1)
-        return task.nbytes <= freed
+    def allowed(self, tasks: Sequence[Task]) -> list[Task]:
+        """Those that are due, or fit, or free as much as they take."""
+        turn, room = self.turn, self.roles.budget - self.nbytes
+        return [t for t in tasks if t.position <= turn or t.nbytes <= room or self._pays(t)]
+
+    def _pays(self, task: Task) -> bool:
+        return task.nbytes <= sum([n.nbytes for n in task.needs if self.unread.get(n) == 1])
 
     def note(self, task: Task) -> None:
         """The task has run."""
-        self.done.add(task)
+        unread = self.unread
+        self.passed[task.position] = True
         if task.position > self.turn:
-            self.unread[task] = len(task.users) or 1  # without users, it is for a later phase
+            unread[task] = len(task.users) or 1  # without users, it is for a later phase
             self.nbytes += task.nbytes
         for need in task.needs:
-            if self.unread.get(need) == 1:
-                self._release(need)
-            elif need in self.unread:
-                self.unread[need] -= 1
-        while self.turn < len(self.tasks):
-            due = self.tasks[self.turn]
-            if due not in self.done and due not in self.roles.fillers:
-                break
-            self._release(due)
+            if need in unread:
+                unread[need] -= 1
+                if not unread[need]:
+                    self._release(need)
+        while self.passed[self.turn]:
+            if self.tasks[self.turn] in unread:
+                self._release(self.tasks[self.turn])
             self.turn += 1
 
     def _release(self, task: Task) -> None:
-        if self.unread.pop(task, 0):
-            self.nbytes -= task.nbytes
+        del self.unread[task]
+        self.nbytes -= task.nbytes
 
 
 class _Run(Simulator):
@@ -194,22 +195,23 @@ class _Run(Simulator):
         if len(self.queue) == 1:
             return self.tasks[self.queue[0]]
         roles, earliest = self.roles, [self.tasks[i] for i in self.queue[:_CONSIDERED]]
-        allowed = [task for task in earliest if self.lead.allows(task)] or earliest[:1]
-        overdue = sum(task in roles.fillers for task in allowed) > self.backlog
-        feeders = [task.position for task in allowed if task in roles.feeders and task.needs]
-        held_after = min(feeders) if feeders and self.holds else None
-
-        def priority(task: Task) -> tuple[float, int, int]:
+        allowed = self.lead.allowed(earliest) or earliest[:1]
+        overdue = len(roles.fillers.intersection(allowed)) > self.backlog
+        best, least = allowed[0], (math.inf, 0)
+        held = False  # whether an earlier collective's operand is only a kernel away
+        for task in allowed:
             if task.kind is Kind.COLLECTIVE:
-                rank = 0 if held_after is None or task.position < held_after else 4
+                if held:
+                    continue
+                rank = 0
             elif task in roles.feeders:
-                rank = 1
+                rank, held = 1, held or (self.holds and bool(task.needs))
             else:
                 rank = 3 if task in roles.fillers and not overdue else 2
-            wait = max(self.ready[task] - self.now, 0.0)
-            return float("inf") if rank == 4 else wait, rank, task.position
-
-        return min(allowed, key=priority)
+            wait = self.ready[task] - self.now
+            if (priority := (wait if wait > 0 else 0.0, rank)) < least:
+                best, least = task, priority
+        return best
 
     def _run(self, task: Task) -> None:
         self.queue.remove(task.position)

@@ -1,7 +1,7 @@
 """Rewrites the nodes along a Stream axis into one copy for each chunk."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.nodes import Node, Op, Tensor
@@ -171,8 +171,7 @@ class _Pipeliner(Rewriter):
     def _for_chunk(self, node: Node, source: Sharding, target: Sharding, chunk: int) -> Op:
         op = node.op
         if isinstance(op, Collective):
-            given = {own.name: getattr(op, own.name) for own in fields(op)}
-            given |= {"source": source, "target": target}
+            given = vars(op) | {"source": source, "target": target}
             return Chunk(**given, whole=node, index=chunk, chunks=self.chunking.chunks)
         if isinstance(op, Move):
             return replace(op, source=source, target=target)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Rates, Target
-from fuser_dist.lowering.fusing import Forecast, bytes_in_memory, viewed
+from fuser_dist.lowering.fusing import Forecast, bytes_in_memory
 from fuser_dist.lowering.local.layouts import BARRIERS
 from fuser_dist.lowering.spmd.moves import Communicating
 from fuser_dist.plan.cost import arithmetic_seconds, kernel_seconds, link_seconds
@@ -30,11 +30,23 @@ class Task:
 
 def phases(fusion: Fusion, rates: Rates) -> list[tuple[list[Node], list[Task]]]:
     """The nodes and the tasks of forward and of each backward, which are ordered apart."""
-    forecast, results = Forecast(fusion, Target(rates=rates)), set(map(viewed, fusion.outputs))
-    return [(nodes, _tasks(nodes, forecast, results)) for nodes in forecast.phases]
+    forecast = Forecast(fusion, Target(rates=rates))
+    lasting = _lasting(forecast)
+    return [(nodes, _tasks(nodes, forecast, lasting)) for nodes in forecast.phases]
 
 
-def _tasks(nodes: Sequence[Node], forecast: Forecast, results: Set[Tensor]) -> list[Task]:
+def _lasting(forecast: Forecast) -> set[Tensor]:
+    """The results, and what forward saves. Making them sooner does not raise the peak."""
+    saved = (t for t in forecast.around.results if t.node and not t.node.scope.phase)
+    found, stack = set(), [*forecast.fusion.outputs, *saved]
+    while stack:
+        if (tensor := stack.pop()) not in found:
+            found.add(tensor)
+            stack += tensor.node.inputs if tensor.node and tensor.node not in forecast.step else ()
+    return found
+
+
+def _tasks(nodes: Sequence[Node], forecast: Forecast, lasting: Set[Tensor]) -> list[Task]:
     step, task_of = forecast.step, dict[Node, Task]()
     for node in nodes:
         if first := step.get(node):
@@ -47,7 +59,7 @@ def _tasks(nodes: Sequence[Node], forecast: Forecast, results: Set[Tensor]) -> l
         for need in task.needs:
             need.users.append(task)
         written = _written(task, forecast)
-        task.nbytes = sum([tensor.shard_bytes for tensor in written if tensor not in results])
+        task.nbytes = sum([tensor.shard_bytes for tensor in written if tensor not in lasting])
         task.seconds = _seconds(task, written, forecast)
     return list(task_of.values())
 

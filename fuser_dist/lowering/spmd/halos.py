@@ -15,6 +15,7 @@ from fuser_dist import ops
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.nodes import Node, Shard, Tensor, Type
+from fuser_dist.lowering.fusing import SMALL_PART, Role, role, viewed
 from fuser_dist.lowering.spmd.moves import Communicating, Move, absent
 from fuser_dist.lowering.spmd.packing import pick
 from fuser_dist.lowering.spmd.splices import (
@@ -35,8 +36,9 @@ from fuser_dist.lowering.spmd.splices import (
 from fuser_dist.mesh.cuts import count_before, plain_cut
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.arguments import replaced
+from fuser_dist.ops.pointwise import Copy
 from fuser_dist.ops.slicing import pad_axis
-from fuser_dist.ops.tensor_view import TensorView, apply_all
+from fuser_dist.ops.tensor_view import TensorView, apply, apply_all
 from fuser_dist.plan.transfer import Transfer
 
 
@@ -45,6 +47,13 @@ def _owned_runs(rows: np.ndarray, grid: range, blocks: np.ndarray) -> np.ndarray
     firsts = count_before(blocks, grid.start + rows[:, START] * grid.step)
     counts = rows[:, STOP] - rows[:, START]
     return np.stack([0 * counts, firsts, counts, 0 * counts + grid.step], axis=1)
+
+
+def _by_itself(box: TensorView, x: TensorView) -> TensorView:
+    """A small part of a pointwise result is computed apart, so that the whole is never stored."""
+    node = viewed(x.tensor).node
+    inlined = node is not None and role(node) is Role.INLINED
+    return apply(Copy(), box) if inlined and box.size * SMALL_PART <= x.size else box
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,7 @@ class Fetch(Communicating):
         if 0 not in shard.shape and len(sends) + len(receives):
             runs = _owned_runs(outgoing, self.windows[0].grid, blocks)
             boxes = [pick([x], axis, runs[outgoing[:, RECEIVER] == peer]) for peer in sends]
+            boxes = [_by_itself(box, x) for box in boxes]
             shapes = tuple(
                 replaced(x.shape, axis, most(incoming[incoming[:, SENDER] == peer], SENDER))
                 for peer in receives

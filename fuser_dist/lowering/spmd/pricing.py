@@ -53,23 +53,29 @@ class Chooser:
                 self.needs.setdefault(tensor, []).append(need)
         self.strays: set[Tensor] = set()
         self.moved: set[tuple[Tensor, Sharding]] = set()  # the moves that are made already
+        # For each stray, the price that was accepted for it or its sources. Gathering one small
+        # branch of them, such as a row's mean, does not spare that.
+        self._sunk: dict[Tensor, float] = {}
         self._sharers: dict[Tensor, Counter[Sharding]] = {}
         self._onward: dict[Tensor, dict[Sharding, float]] = {}
 
     def choose(self, node: Node, given: Sequence[Sharding]) -> Option:
         """For operands that lie as `given`."""
         planned = self.placements[node]
-        best = Option(planned.operands, planned.results)
-        others = self._options(node, given, self.strays)
-        if others:
-            least, plan = self._solve(self._price(node, best, given, math.inf)), best
+        best = plan = Option(planned.operands, planned.results)
+        if others := self._options(node, given, self.strays):
+            sides = zip(node.inputs, given, plan.operands, strict=False)
+            gathered = (t for t, own, need in sides if set(own.cut_axes) - set(need.cut_axes))
+            sunk = max((self._sunk.get(tensor, 0.0) for tensor in gathered), default=0.0)
+            least = sunk + self._solve(self._price(node, plan, given, math.inf))
             for option in others:
                 limit = least / self._gain(node, option, given, plan)
-                if (
-                    limit
-                    and (price := self._solve(self._price(node, option, given, limit))) < limit
-                ):
+                price = self._solve(self._price(node, option, given, limit)) if limit else 0.0
+                if price < limit:
                     best, least = option, price
+            for tensor, own in zip(node.outputs, best.results, strict=True):
+                if best is not plan:
+                    self._sunk[tensor] = max(sunk, self._onward[tensor][own])
         self.moved.update(
             (tensor, need)
             for tensor, own, need in zip(node.inputs, given, best.operands, strict=False)
@@ -116,7 +122,7 @@ class Chooser:
         """The global bytes of the tensors that an option would move, before or just after it."""
         sides = zip(node.inputs, given, option.operands, strict=True)
         sent = sum(
-            t.nbytes * self._share(node, t, to) for t, at, to in sides if self._move(t, at, to)
+            t.nbytes * self._share(node, t, at, to) for t, at, to in sides if self._move(t, at, to)
         )
         for tensor, own in zip(node.outputs, option.results, strict=True):
             needs = self.needs.get(tensor) or [self.shardings[tensor]]
@@ -131,10 +137,15 @@ class Chooser:
             return 0.0
         return route_price(source, target, dtype, self.rates)
 
-    def _share(self, node: Node, tensor: Tensor, need: Sharding) -> float:
-        """What part of a move this user pays for, since one move serves all who need it."""
+    def _share(self, node: Node, tensor: Tensor, own: Sharding, need: Sharding) -> float:
+        """What part of a move this user pays for, since one move serves all who need it.
+
+        The users of a stray may all follow it, so the first that does not pays in full.
+        """
         if (tensor, need) in self.moved:
             return 0.0
+        if own.cuts != self.shardings[tensor].cuts:
+            return 1.0
         if tensor not in self._sharers:
             self._sharers[tensor] = Counter(self.needs[tensor])
         sharers = max(self._sharers[tensor][need], 1)
@@ -163,7 +174,7 @@ class Chooser:
         price = self._own_price(node, option)
         for tensor, own, need in zip(node.inputs, given, option.operands, strict=False):
             if moving := self._move(tensor, own, need):
-                price += moving * self._share(node, tensor, need)
+                price += moving * self._share(node, tensor, own, need)
         for pair in zip(node.outputs, option.results, strict=True):
             price += (yield pair) if price < limit else 0.0
         return price

@@ -17,7 +17,7 @@ from fuser_dist.ops.reduction import Reduce
 from fuser_dist.ops.slicing import narrow
 from fuser_dist.ops.tensor_view import TensorView, apply
 
-_MOST_GATHERED = 1 << 18  # bytes of totals. Beyond, the ranks share out their columns.
+_MOST_GATHERED = 1 << 12  # bytes of totals. Beyond, the ranks share out their columns.
 _COMBINE = {"sum": ops.add, "prod": ops.multiply, "max": ops.maximum, "min": ops.minimum}
 
 
@@ -37,7 +37,9 @@ def totals_shardings(sharding: Sharding, axis: int, dtype: DType) -> tuple[Shard
     made = whole.with_cuts(axis, tuple(plain_cut(cut.axis, cut.size, ranks) for cut in cuts))
     local = whole.largest_shape()
     widest = max(range(len(local)), key=lambda i: local[i] * (i != axis))
-    if widest == axis or ranks < 4 or math.prod(local) * dtype.itemsize <= _MOST_GATHERED:
+    if widest == axis or not 4 <= ranks <= local[widest]:
+        return made, whole
+    if math.prod(local) * dtype.itemsize <= _MOST_GATHERED:
         return made, whole
     added = tuple(plain_cut(cut.axis, cut.size, whole.shape[widest]) for cut in cuts)
     return made, whole.with_cuts(widest, whole.cuts[widest] + added)
