@@ -89,7 +89,7 @@ class Forecast:
     def _working(self, nodes: Sequence[Node]) -> dict[Node, Role]:
         """The nodes that are not free. It notes their sources."""
         behind: dict[Node | None, list[Node]] = {}  # the working nodes that any node stands for
-        working = {}
+        working: dict[Node, Role] = {}
         for node in nodes:
             found = [s for t in node.inputs if t.node in behind for s in behind[t.node]]
             found = list(dict.fromkeys(found)) if found[1:] else found

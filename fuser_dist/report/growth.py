@@ -51,7 +51,8 @@ def _growths(program: Fusion) -> Iterator[_Growth]:
                 if tensor.shard_bytes < gather.nbytes / 2:  # it has reduced what was gathered
                     continue
                 whole[tensor] = left, gather
-                if tensor.shard_bytes > max(limit, gather.nbytes) and role(node) is not Role.FREE:
+                outweighs = tensor.shard_bytes > max(limit, 4 * gather.nbytes)  # an outer product
+                if outweighs and role(node) is not Role.FREE:
                     what = f"each rank computes all {size(tensor.shard_bytes)} of {node.op.name}"
                     yield _Growth(tensor.shard_bytes, what, node.line)
 

@@ -137,13 +137,9 @@ def check_scaling(seed):
     gradient = fuser.grad(lambda x, w: ops.sum(ops.square(program(x, w))), (0, 1))
     f = fuser.jit(rng.choice([program, gradient]))
     (memory, traffic), (more_memory, more_traffic) = figures(f, 2), figures(f, 32)
-    assert more_memory <= 1.25 * memory, (more_memory / memory, [STEPS.index(s) for s in steps])
-    # As the table says, a change of length shifts the shards' edges by up to one row for each rank.
-    assert more_traffic <= 2.5 * traffic + 32 * len(steps) * COLUMNS * 4, (
-        traffic,
-        more_traffic,
-        [STEPS.index(s) for s in steps],
-    )
+    assert more_memory <= 1.25 * memory
+    # As the table says, a change of length moves the shards' edges by up to a row for each rank.
+    assert more_traffic <= 2.5 * traffic + 32 * len(steps) * COLUMNS * 4
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -119,7 +119,7 @@ def _exchanged(calls: Sequence[Node]) -> dict[Tensor, Tensor]:
     dtype = _transfer(calls[0]).dtype
     messages = [ops.concat([TensorView(tensor) for tensor in own], None) for own in sent.values()]
     transfer = Transfer("exchange", shapes, dtype, sends=tuple(sent), receives=tuple(wanted))
-    made = {}
+    made: dict[Tensor, Tensor] = {}
     for received, own in zip(apply_all(transfer, *messages), wanted.values(), strict=True):
         starts = itertools.accumulate((tensor.size for tensor in own), initial=0)
         made |= {t: _part(received.tensor, at, t.shape) for t, at in zip(own, starts, strict=False)}

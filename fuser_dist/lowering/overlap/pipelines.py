@@ -171,7 +171,8 @@ class _Pipeliner(Rewriter):
     def _for_chunk(self, node: Node, source: Sharding, target: Sharding, chunk: int) -> Op:
         op = node.op
         if isinstance(op, Collective):
-            given = vars(op) | {"source": source, "target": target}
+            given = dict(vars(op))
+            given.update(source=source, target=target)
             return Chunk(**given, whole=node, index=chunk, chunks=self.chunking.chunks)
         if isinstance(op, Move):
             return replace(op, source=source, target=target)

@@ -65,7 +65,7 @@ class Fetch(Communicating):
 
     @staticmethod
     def of(splice: Splice, source: Sharding, windows: tuple[Window, ...]) -> "Fetch":
-        axis, axes = splice.stretches.axis, group_axes(windows[0].cuts)
+        axis, axes = splice.picks.axis, group_axes(windows[0].cuts)
         rows = travelling(source.shape[axis], source.cuts[axis], windows)
         extent = most(rows, RECEIVER) * math.prod(size for _, size in axes)
         halo = source._replace(shape=replaced(source.shape, axis, extent))
@@ -165,8 +165,8 @@ def fetch_halos(fusion: Fusion) -> Fusion:
     latest: dict[object, _Halo] = {}
     needs: dict[Node, list[tuple[int, Window, _Halo | None]]] = {}
     for node, op in splices.items():
-        axis, needs[node] = op.stretches.axis, []
-        for i, window in windows(op.stretches, op.sources, op.target):
+        axis, needs[node] = op.picks.axis, []
+        for i, window in windows(op.picks, op.sources, op.target):
             source, halo = op.sources[i], None
             if width := traffic(source.shape[axis], source.cuts[axis], (window,)):
                 key = node.inputs[i], axis, window.grid, op.mesh_axes, node.scope
@@ -190,7 +190,7 @@ def fetch_halos(fusion: Fusion) -> Fusion:
             tensor, fetch = halo.made
             operands += [tensor] * (tensor not in operands)
             parts.append((window, i, (operands.index(tensor), fetch)))
-        assemble = Assemble(op.source, op.target, op.stretches.axis, tuple(parts))
+        assemble = Assemble(op.source, op.target, op.picks.axis, tuple(parts))
         return rewriter.emit(assemble, *operands, shardings=[op.target])
 
     rewriter = Rewriter(fusion)

@@ -105,7 +105,7 @@ def _worth_delaying(fusion: Fusion) -> dict[Tensor, set[_Sum]]:
     delayed: dict[Tensor, set[_Sum]] = {}
     for node, terms, found in reversed(passed):
         wanted = {own for own, n in found.items() if n > 1} | delayed.get(node.outputs[0], set())
-        delayed |= {t: own for t in terms if (own := wanted & reach.get(t, set()))}
+        delayed |= {t: kinds for t in terms if (kinds := wanted & reach.get(t, set()))}
     return delayed
 
 

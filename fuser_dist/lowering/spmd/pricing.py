@@ -88,7 +88,7 @@ class Chooser:
         if node.op.sets_sharding:  # one that follows a stray may lie as the stray does
             if node.inputs[-1] not in strays or len(given) == 1 or given[1].mesh != planned.mesh:
                 return []
-            return [Option(*[(given[1].with_pending(()),)] * 2)]
+            return [_lying_as(given[1])]
         result = planned.results[0]
         needs = self.needs.get(node.outputs[0], ())
         wanted = next((own for own in needs if own.cuts != result.cuts and any(own.cuts)), None)
@@ -207,7 +207,7 @@ class Chooser:
             leader = user.inputs[-1]
             open_ = user.inputs[1:] and (leader not in self.done or leader in self.strays)
             same_mesh = given[0].mesh == planned.mesh
-            return [Option(*[(given[0].with_pending(()),)] * 2)] if open_ and same_mesh else []
+            return [_lying_as(given[0])] if open_ and same_mesh else []
         if len(self.users[tensor]) == 1 and (passing := left_pending(user, planned, given)):
             return [passing]
         found = self._options(user, given, {tensor})
@@ -232,3 +232,9 @@ class Chooser:
                 stack.append((onward, known, asked))
         assert answer is not None
         return answer
+
+
+def _lying_as(sharding: Sharding) -> Option:
+    """For an op that only says how its operand lies."""
+    complete = (sharding.with_pending(()),)
+    return Option(complete, complete)

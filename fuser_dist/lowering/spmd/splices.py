@@ -67,7 +67,7 @@ def segments(extent: int, cuts: Cuts, window: Window) -> np.ndarray:
 
 def travelling(extent: int, cuts: Cuts, windows: Sequence[Window]) -> np.ndarray:
     """The segments that change owner, by receiver, sender and position. Overlaps go once."""
-    rows = np.concatenate([segments(extent, cuts, window) for window in windows])
+    rows: np.ndarray = np.concatenate([segments(extent, cuts, window) for window in windows])
     rows = rows[rows[:, SENDER] != rows[:, RECEIVER]]
     rows = rows[np.lexsort((rows[:, START], rows[:, SENDER], rows[:, RECEIVER]))]
     if len(windows) == 1 or len(rows) < 2:
@@ -117,7 +117,7 @@ class Splice(Communicating):
     """Its operands lie as `sources`, each of which must be `fitted` to the target."""
 
     sources: tuple[Sharding, ...] = field(repr=False)
-    stretches: Stretches
+    picks: Stretches
 
     @staticmethod
     def of(sources: Sequence[Sharding], stretches: Stretches, target: Sharding) -> "Splice":
@@ -131,10 +131,10 @@ class Splice(Communicating):
     @property
     def size(self) -> int:
         """The elements that one rank sends or receives, at most."""
-        axis = self.stretches.axis
+        axis = self.picks.axis
         return row_size(self.target, axis) * sum(
             traffic(self.sources[i].shape[axis], self.sources[i].cuts[axis], (window,))
-            for i, window in windows(self.stretches, self.sources, self.target)
+            for i, window in windows(self.picks, self.sources, self.target)
         )
 
     def nbytes(self, dtype: DType) -> int:
