@@ -67,11 +67,11 @@ def segments(extent: int, cuts: Cuts, window: Window) -> np.ndarray:
 
 def travelling(extent: int, cuts: Cuts, windows: Sequence[Window]) -> np.ndarray:
     """The segments that change owner, by receiver, sender and position. Overlaps go once."""
-    rows: np.ndarray = np.concatenate([segments(extent, cuts, window) for window in windows])
+    rows = np.concatenate([segments(extent, cuts, window) for window in windows])
     rows = rows[rows[:, SENDER] != rows[:, RECEIVER]]
     rows = rows[np.lexsort((rows[:, START], rows[:, SENDER], rows[:, RECEIVER]))]
     if len(windows) == 1 or len(rows) < 2:
-        return rows
+        return np.asarray(rows)
     pair = np.cumsum(np.r_[0, np.diff(rows[:, SENDER:], axis=0).any(1)]) * (extent + 1)
     reach = np.maximum.accumulate(rows[:, STOP] + pair) - pair
     opens = np.r_[True, rows[1:, START] + pair[1:] >= reach[:-1] + pair[:-1]]
