@@ -3,13 +3,17 @@
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from fuser_dist.errors import BackendError
 
-RATES_VERSION = 1
+RATES_VERSION = 2  # version 1 is the same without `peer`
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Rates:
     network_bytes: float = 45e9
     network_seconds: float = 30e-6
     transfer_share: float = 16 / 132  # of the multiprocessors, while a transfer runs
+    peer: bool = False  # whether collectives within a node may go through peer memory
 
     @property
     def fp8_flops(self) -> float:
@@ -45,7 +50,40 @@ class Rates:
         path.write_text(json.dumps({"version": RATES_VERSION} | asdict(self), indent=2) + "\n")
 
 
+_changes: ContextVar[Mapping[str, Any] | None] = ContextVar("changes of the rates", default=None)
+
+
+@contextmanager
+def changed_rates(**entries: Any) -> Iterator[None]:
+    """Within the block, these entries override the target file and FUSER_DIST_PEER."""
+    token = _changes.set({**(_changes.get() or {}), **entries})
+    try:
+        yield
+    finally:
+        _changes.reset(token)
+
+
+def choosing_peer(peer: bool) -> AbstractContextManager[None]:
+    return changed_rates(peer=peer)
+
+
+def peer_setting() -> bool | None:
+    """What FUSER_DIST_PEER says, if anything."""
+    given = os.environ.get("FUSER_DIST_PEER")
+    if given and given not in ("0", "1"):
+        raise BackendError(f"FUSER_DIST_PEER must be 0 or 1, got {given!r}")
+    return given == "1" if given else None
+
+
 def current_rates() -> Rates:
+    """Those of the target file, with FUSER_DIST_PEER in the place of its verdict."""
+    peer, changes = peer_setting(), _changes.get() or {}
+    if peer is not None:
+        changes = {"peer": peer, **changes}
+    return replace(_stored_rates(), **changes) if changes else _stored_rates()
+
+
+def _stored_rates() -> Rates:
     """Those in the file that FUSER_DIST_TARGET names, or the defaults."""
     path = os.environ.get("FUSER_DIST_TARGET")
     if not path:
@@ -60,12 +98,18 @@ def current_rates() -> Rates:
 def _parsed(content: bytes) -> Rates:
     given = json.loads(content)
     version = given.pop("version", None) if isinstance(given, dict) else None
-    if version != RATES_VERSION:
-        raise ValueError(f"expected a target of version {RATES_VERSION}, got version {version!r}")
+    if version not in (1, RATES_VERSION):
+        raise ValueError(
+            f"expected a target of version 1 or {RATES_VERSION}, got version {version!r}"
+        )
     types = {own.name: own.type for own in fields(Rates)}
     for name, value in given.items():
         if name not in types:
             raise ValueError(f"unknown entry {name!r}; the entries are {', '.join(types)}")
+        if types[name] is bool:
+            if type(value) is not bool:
+                raise ValueError(f"{name} must be true or false, got {value!r}")
+            continue
         limit = 1 if name == "transfer_share" else math.inf
         whole = types[name] is int
         if type(value) not in (int, float) or not 0 < value < limit or (whole and value % 1):

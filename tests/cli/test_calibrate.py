@@ -12,7 +12,9 @@ pytestmark = pytest.mark.usefixtures("on_the_host")
 
 
 def unmeasured(rates):
-    return {name for name, value in asdict(rates).items() if value == getattr(Rates(), name)}
+    return {name for name, value in asdict(rates).items() if value == getattr(Rates(), name)} - {
+        "peer"
+    }
 
 
 def test_one_node_writes_a_target_that_planning_takes(tmp_path, monkeypatch):
