@@ -24,7 +24,7 @@ from fuser_dist.lowering.local.emit import (
 from fuser_dist.lowering.local.finalize import Schedule, finalize
 from fuser_dist.lowering.local.layouts import Arrangement
 from fuser_dist.lowering.local.libraries import choose_libraries
-from fuser_dist.lowering.local.localize import localize
+from fuser_dist.lowering.local.localize import local_shape, localize
 from fuser_dist.lowering.local.products import generate_products
 from fuser_dist.lowering.local.segmenter import segment
 from fuser_dist.lowering.local.summaries import summarize_collectives
@@ -32,7 +32,7 @@ from fuser_dist.lowering.memory.accumulation import accumulate
 from fuser_dist.lowering.memory.addresses import plan_memory
 from fuser_dist.lowering.memory.donation import has_own_addresses, overwrite_donated
 from fuser_dist.lowering.memory.reuse import save_memory
-from fuser_dist.lowering.microbatches.estimates import with_estimates
+from fuser_dist.lowering.microbatches.estimates import priced, with_estimates
 from fuser_dist.lowering.microbatches.linking import Draft, Linker
 from fuser_dist.lowering.microbatches.marks import has_loops
 from fuser_dist.lowering.microbatches.means import take_means_early
@@ -44,6 +44,7 @@ from fuser_dist.lowering.spmd.partition import partition
 from fuser_dist.lowering.spmd.reshard import reshard
 from fuser_dist.lowering.spmd.simplify import simplify
 from fuser_dist.lowering.spmd.wide_sums import widen_sums
+from fuser_dist.plan.loops import Loop
 from fuser_dist.plan.plan import RankPlan
 
 _STAGES = (
@@ -150,8 +151,9 @@ def plan_rank(
     ordered = dict(enumerate(domains[: len(program.schedules)]))
     draft = partial(_draft, rank=rank, target=target, overlap=bool(program.overlap))
     if isinstance(fusion, Sectioned):
-        linker = Linker(fusion, rank, layouts, target.rates, draft)
-        (steps, inputs, results), loops = linker.link(program.donations, ordered), linker.loops
+        linker = Linker(fusion, rank, layouts, draft)
+        steps, inputs, results = linker.link(program.donations, ordered)
+        loops = priced(linker.loops, partial(_loops_of_rank, program, target), target.rates)
         memory = linker.memory(results, keep_received=alone)
     else:
         (steps, inputs, results), loops = draft(fusion, layouts, program.donations, ordered), []
@@ -169,6 +171,13 @@ def plan_rank(
         tuple(names),
         tuple(loops),
     )
+
+
+@collecting_seldom()
+def _loops_of_rank(program: Program, target: Target, rank: int) -> Sequence[Loop]:
+    """For dense inputs, so that all ranks get the same."""
+    layouts = [Layout.dense(local_shape(t.placed, rank)) for t in program.fusion.inputs]
+    return plan_rank(program, rank, layouts, target).loops
 
 
 def _draft(

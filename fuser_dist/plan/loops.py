@@ -1,12 +1,12 @@
 """`Loop`: steps that are planned once, and run for each microbatch."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from fuser_dist.plan.steps import Step, Wait
-from fuser_dist.plan.turns import Job, Turn, leads, take_turns
+from fuser_dist.plan.turns import Job, Turn, finish_time, leads, take_turns
 
 Steps = tuple[Step, ...]
 
@@ -19,6 +19,8 @@ class Loop:
     stages: tuple[tuple[int, ...], ...]  # the ranks of each, if this is a pipeline
     jobs: tuple[Job, ...]
     steps: tuple[Steps, ...]  # this rank's, for each job
+    # The seconds of each job by its stage's own steps. Those in `jobs` only decide the order.
+    price: Callable[[], Sequence[float]] | None = None
 
     @property
     def runs_once(self) -> bool:
@@ -30,9 +32,13 @@ class Loop:
         """Of all stages. They are worked out when first needed, which is not while planning."""
         return take_turns(self.jobs, self.count)
 
-    @property
+    @cached_property
+    def job_seconds(self) -> Sequence[float]:
+        return self.price() if self.price else [job.seconds for job in self.jobs]
+
+    @cached_property
     def seconds(self) -> float:
-        return max(turn.end for turn in self.turns)
+        return finish_time(self.jobs, self.turns, self.job_seconds)
 
     def order(self) -> Iterator[tuple[Steps, int]]:
         """This rank's steps as they run, with their microbatch.

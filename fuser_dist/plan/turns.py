@@ -91,3 +91,17 @@ def take_turns(jobs: Sequence[Job], count: int) -> list[Turn]:
             busy -= uses[i]
             candidates |= affected[i]
     return sorted(turns, key=lambda turn: turn.start if jobs[turn.job].is_handover else turn.end)
+
+
+def finish_time(jobs: Sequence[Job], turns: Sequence[Turn], seconds: Sequence[float]) -> float:
+    """When these turns end, in their order, if each job takes so many `seconds`."""
+    readers = leads(jobs)
+    ends: dict[tuple[int, int], float] = {}
+    free: dict[tuple[int, bool], float] = {}
+    for i, microbatch, _, _ in turns:
+        uses = [(stage, jobs[i].is_handover) for stage in jobs[i].stages]
+        after = [ends[need, microbatch] for need in jobs[i].needs]
+        after += [ends.get((reader, microbatch - lead), 0.0) for reader, lead in readers[i].items()]
+        ends[i, microbatch] = max([*after, *(free.get(use, 0.0) for use in uses)]) + seconds[i]
+        free.update(dict.fromkeys(uses, ends[i, microbatch]))
+    return max(ends.values())

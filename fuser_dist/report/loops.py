@@ -23,8 +23,8 @@ def loop_lines(plan: RankPlan) -> Iterator[str]:
 
 def _stage_lines(loop: Loop, stage: int) -> Iterator[str]:
     own = {i: job for i, job in enumerate(loop.jobs) if job.stages == (stage,)}
-    idle = loop.seconds - loop.count * sum(job.seconds for job in own.values())
-    times = ", ".join(f"{job.name} {duration(job.seconds)}" for job in own.values())
+    idle = loop.seconds - loop.count * sum(loop.job_seconds[i] for i in own)
+    times = ", ".join(f"{job.name} {duration(loop.job_seconds[i])}" for i, job in own.items())
     ranks = listed(loop.stages[stage])
     yield f"  stage {stage}, ranks {ranks}: {times}; idle {duration(max(idle, 0))}"
     # Where a stage has several sections of one kind, as when it is interleaved, primes count them.

@@ -15,7 +15,6 @@ from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Tensor
-from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.memory.addresses import padded, plan_memory
 from fuser_dist.lowering.memory.overwriting import with_buffers
 from fuser_dist.lowering.microbatches.marks import MicrobatchNumber, Update
@@ -23,7 +22,6 @@ from fuser_dist.lowering.microbatches.sections import Round, Section, Sectioned
 from fuser_dist.plan.buffers import Buffer, Memory, Place, Ring, Role
 from fuser_dist.plan.loops import Loop, Steps
 from fuser_dist.plan.steps import Start, Step, Wait
-from fuser_dist.plan.timeline import timeline
 from fuser_dist.plan.turns import leads
 
 _NUMBER_BYTES = 16  # each microbatch's number lies on a vector boundary, like any input
@@ -43,9 +41,9 @@ Drafter = Callable[[Fusion, Sequence[Layout], Mapping[int, int], Mapping[int, Do
 
 class Linker:
     def __init__(
-        self, program: Sectioned, rank: int, layouts: Sequence[Layout], rates: Rates, draft: Drafter
+        self, program: Sectioned, rank: int, layouts: Sequence[Layout], draft: Drafter
     ) -> None:
-        self.program, self.rank, self.rates, self.draft = program, rank, rates, draft
+        self.program, self.rank, self.draft = program, rank, draft
         self.inputs = [
             Place(Buffer(Role.INPUT, math.prod(own.shape) * t.dtype.itemsize, slot=i), own, t.dtype)
             for i, (t, own) in enumerate(zip(program.inputs, layouts, strict=True))
@@ -117,11 +115,8 @@ class Linker:
                 self.places[tensor] = Place(table, Layout.dense(()), tensor.dtype)
 
     def _add_loop(self, own: Round, steps: Sequence[Steps]) -> None:
-        jobs = [section.job for section in own.sections]
-        if not any(other.stages for other in self.program.rounds):
-            ends = [[0.0, *(span.end for span in timeline(s, self.rates))] for s in steps]
-            jobs = [job._replace(seconds=max(end)) for job, end in zip(jobs, ends, strict=True)]
-        self.loops.append(Loop(own.count, own.stages, tuple(jobs), tuple(steps)))
+        jobs = tuple(section.job for section in own.sections)
+        self.loops.append(Loop(own.count, own.stages, jobs, tuple(steps)))
 
     def _add(
         self, section: Section, donations: Mapping[int, int], domains: Mapping[int, Domains]
