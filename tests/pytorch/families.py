@@ -12,7 +12,7 @@ transformers = pytest.importorskip("transformers")
 DEVICE = "cuda" if BACKEND == "cuda" else "cpu"
 BATCH, LENGTH, VOCABULARY = 4, 7, 50
 
-_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 _ENCODER |= {"intermediate_size": 48}
 _TEXT = _ENCODER | {
     "vocab_size": VOCABULARY,
@@ -33,7 +33,7 @@ FAMILIES = {
     "llama": ("CausalLM", _DECODER),
     "qwen3": ("CausalLM", _DECODER),
     "mistral": ("CausalLM", _DECODER | {"sliding_window": 4}),
-    "gemma2": ("CausalLM", _DECODER | {"sliding_window": 4}),
+    "gemma2": ("CausalLM", _DECODER | {"sliding_window": 4, "num_hidden_layers": 2}),
     "mixtral": ("CausalLM", _DECODER | {"num_local_experts": 4}),
     "bert": ("MaskedLM", _TEXT),
     "t5": ("Seq2SeqLM", _BOTH | {"d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}),

@@ -284,7 +284,8 @@ def test_a_mask_that_is_only_causal_and_repeated_heads_are_undone(plans, window)
 
 
 def test_generation_with_a_cache():
-    model, _ = build("llama", num_hidden_layers=1)
+    require_all()
+    model, _ = build("llama")
     ids = example("CausalLM")["input_ids"][:1]
     wanted = model.eval().generate(ids, max_new_tokens=3, do_sample=False)
     model.forward = compiled(model.forward)

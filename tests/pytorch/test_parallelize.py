@@ -63,7 +63,7 @@ def test_families(family):
 
 @on(2)
 def test_tensor_parallel_llama_has_two_all_reduces_a_layer_each_way(monkeypatch):
-    model, given = build("llama")
+    model, given = build("llama", num_hidden_layers=2)
     parallel, ran, run = parallelize(model, mesh_of(2), LLAMA), [], Compiled.run
     assert kinds(parallel.plan(**given)) == ["allreduce"] * 4
     monkeypatch.setattr(Compiled, "run", lambda own, *a: ran.append(own.plan) or run(own, *a))
@@ -77,7 +77,7 @@ def test_tensor_parallel_llama_has_two_all_reduces_a_layer_each_way(monkeypatch)
 
 @on(2)
 def test_generation_changes_the_cache_that_it_was_given():
-    model, given = build("llama", num_hidden_layers=1)
+    model, given = build("llama")
     parallel, ids = parallelize(model.eval(), mesh_of(2), LLAMA), given["input_ids"][:1]
     got, wanted = (m.generate(ids, max_new_tokens=3, do_sample=False) for m in (parallel, model))
     assert torch.equal(got, wanted)
@@ -140,12 +140,14 @@ def test_training_with_pytorchs_optimizer_and_clipping(foreach):
                 on_host(nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=foreach))
             )
             optimizer.step()
-    assert_close(norms[:3], norms[3:], 1e-9)
+    # PyTorch 2.9 clips DTensors with only float32's precision.
+    tolerance = 1e-7 if torch.__version__ < (2, 10) else 1e-9
+    assert_close(norms[:3], norms[3:], tolerance)
     again = net(1)
     again.load_state_dict(ours.full_state_dict())
     torch.testing.assert_close(again.state_dict(), theirs.state_dict())
     assert_close(
-        on_host(copy.deepcopy(ours).eval()(batch())), on_host(theirs.eval()(batch())), 1e-9
+        on_host(copy.deepcopy(ours).eval()(batch())), on_host(theirs.eval()(batch())), tolerance
     )
 
 
@@ -185,7 +187,7 @@ def test_dropout_is_the_same_on_ranks_with_different_seeds():
 
 @on(2)
 def test_a_module_on_the_meta_device_is_filled_from_a_checkpoint(tmp_path):
-    model, given = build("llama", tie_word_embeddings=True, num_hidden_layers=1)
+    model, given = build("llama", tie_word_embeddings=True)
     model.save_pretrained(tmp_path, max_shard_size="10KB")
     tmp_path = fuser.world().allgather(tmp_path)[0]  # only rank 0 may have written it
     with torch.device("meta"):

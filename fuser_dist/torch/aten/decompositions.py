@@ -63,9 +63,8 @@ def _index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
 
 
 def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Any:
-    """Between integers, the ends are rounded first."""
     if dtype is not None and not dtype.is_floating_point:
-        start, end = (x.to(dtype) if torch.is_tensor(x) else int(x) for x in (start, end))
+        return NotImplemented  # each integer depends on the last bit of eager mode's arithmetic
     return decomposition_table[aten.linspace.default](start, end, steps, dtype=dtype, **options)
 
 
