@@ -24,9 +24,9 @@ from fuser_dist.frontend.saving import save
 from fuser_dist.frontend.session import world
 from fuser_dist.frontend.sharing import from_callback, from_local, shard
 from fuser_dist.frontend.timing import Timing, benchmark, synchronize
-from fuser_dist.frontend.trees import tree_map
 from fuser_dist.frontend.vjp import vjp, vjp_plans
 from fuser_dist.ir.domains import IterDomain
+from fuser_dist.ir.trees import tree_map
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.parallel_type import ParallelType
 from fuser_dist.mesh.spec import Stored, Strided

@@ -21,15 +21,8 @@ from fuser_dist.models.training import State, train_step
 BF16 = ml_dtypes.bfloat16
 
 
-class RecomputedLlama(Llama):
-    """Backward runs each layer again. Between layers the activations lie as the tokens do."""
-
-    def run_layer(self, layer, x, tokens):
-        return fuser.checkpoint(layer)(ops.reshard(x, (*tokens.spec, None)))
-
-
 def llama(width, inner, layers, heads, key_heads=8, vocabulary=128256):
-    return RecomputedLlama(
+    return Llama(
         vocab_size=vocabulary,
         hidden_size=width,
         intermediate_size=inner,
@@ -109,7 +102,7 @@ def training_case(model, mesh, batch, length):
     if outer:
         layouts["data and sequence, stored"] = layout(stored(*mesh.axes), (outer, "x"))
     args = (model, state, tokens, tokens, 1e-4)
-    return Case(train_step, args, (1, 2, 3), layouts, {"dtype": BF16})
+    return Case(train_step, args, (1, 2, 3), layouts, {"dtype": BF16, "recompute": True})
 
 
 NODE, NODES = DeviceMesh(range(8)), DeviceMesh(np.arange(128).reshape(16, 8))

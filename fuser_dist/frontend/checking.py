@@ -8,10 +8,10 @@ import numpy as np
 from fuser_dist import ops
 from fuser_dist.collectives.communicator import by_itself
 from fuser_dist.errors import FuserError, TraceError, public
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.differentiate import grad
 from fuser_dist.frontend.jit import Jitted
 from fuser_dist.frontend.session import current_session
+from fuser_dist.ir import trees
 from fuser_dist.ir.dtypes import FLOATS, compute_dtype
 from fuser_dist.ops.custom import CustomOp
 from fuser_dist.runtime.foreign import on_host

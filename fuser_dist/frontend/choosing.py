@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fuser_dist.errors import FuserError, ShardingError, public
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArraySpec
 from fuser_dist.frontend.differentiate import chosen_positions
 from fuser_dist.frontend.jit import Jitted, planned_for
 from fuser_dist.frontend.signature import Arguments, Described, Static
 from fuser_dist.frontend.tracing import record
+from fuser_dist.ir import trees
 from fuser_dist.ir.garbage import collecting_seldom
 from fuser_dist.lowering.microbatches.marks import has_loops
 from fuser_dist.lowering.search import pricing

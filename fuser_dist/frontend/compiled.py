@@ -8,7 +8,6 @@ import numpy as np
 
 from fuser_dist.collectives.communicator import Intent
 from fuser_dist.errors import TraceError, user_line
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray, Storage
 from fuser_dist.frontend.array_type import ArraySpec, ArrayType, array_type
 from fuser_dist.frontend.donation import donate, prepare_donation
@@ -16,6 +15,7 @@ from fuser_dist.frontend.replicas import check_replicas
 from fuser_dist.frontend.session import Session
 from fuser_dist.frontend.sharing import replicated
 from fuser_dist.frontend.tracing import Traced
+from fuser_dist.ir import trees
 from fuser_dist.ir.digest import digest
 from fuser_dist.ir.target import Target, current_rates
 from fuser_dist.lowering.pipeline import dump, plan_rank

@@ -8,9 +8,9 @@ from typing import Any
 
 from fuser_dist import ops
 from fuser_dist.errors import CallError, ShapeError, TraceError, public
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.differentiate import chosen_positions, outside_too, renamed
+from fuser_dist.ir import trees
 from fuser_dist.ir.dtypes import FLOATS
 from fuser_dist.ir.nodes import Kind, Tensor, Type
 from fuser_dist.ops.arguments import as_ints

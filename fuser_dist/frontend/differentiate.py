@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from fuser_dist.errors import ShapeError, TraceError, public
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArraySpec
 from fuser_dist.frontend.jit import Jitted
 from fuser_dist.frontend.microbatches import Outcome, over_microbatches
 from fuser_dist.frontend.signature import is_static
+from fuser_dist.ir import trees
 from fuser_dist.ir.dtypes import FLOATS
 from fuser_dist.ir.fusion import active_builder
 from fuser_dist.ops.arguments import as_int, as_ints

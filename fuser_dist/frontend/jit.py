@@ -15,10 +15,10 @@ from fuser_dist.frontend.plan_cache import PlanCache
 from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.signature import Arguments, Parameters, Static, as_static, is_static
 from fuser_dist.frontend.tracing import trace, with_specs
-from fuser_dist.frontend.trees import tree_map
 from fuser_dist.frontend.watch import is_our_own, listening
 from fuser_dist.ir.fusion import active_builder
 from fuser_dist.ir.target import Target
+from fuser_dist.ir.trees import tree_map
 from fuser_dist.ops.arguments import as_int
 from fuser_dist.ops.tensor_view import as_view
 from fuser_dist.ops.trace import current_trace

@@ -9,7 +9,6 @@ from safetensors import SafetensorError, safe_open
 
 from fuser_dist.collectives.communicator import CALL, Intent
 from fuser_dist.errors import CheckpointError, public
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArraySpec
 from fuser_dist.frontend.saving import attempt, checked_folder, checksum, is_plain, raise_together
@@ -17,6 +16,7 @@ from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.sharing import from_local, replicated
 from fuser_dist.frontend.signature import Described
 from fuser_dist.frontend.stored_index import read_index
+from fuser_dist.ir import trees
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.mesh.cuts import count_before, overlap, positions
 from fuser_dist.mesh.sharding import Sharding

@@ -7,8 +7,8 @@ from typing import Any
 
 from fuser_dist import ops
 from fuser_dist.errors import ShapeError
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.signature import is_static
+from fuser_dist.ir import trees
 from fuser_dist.ir.dtypes import FLOAT32, FLOATS
 from fuser_dist.lowering.microbatches.marks import Mean, MicrobatchNumber, Pick, Stacked
 from fuser_dist.ops.placement import follow

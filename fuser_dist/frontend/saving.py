@@ -15,9 +15,10 @@ from safetensors.numpy import save_file
 
 from fuser_dist.collectives.communicator import CALL, Communicator, Intent
 from fuser_dist.errors import CheckpointError, FuserError, TraceError, public
-from fuser_dist.frontend import stored_index, trees
+from fuser_dist.frontend import stored_index
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.session import world
+from fuser_dist.ir import trees
 from fuser_dist.ir.dtypes import FLOAT8S, UINT8
 from fuser_dist.ir.fusion import active_builder
 from fuser_dist.mesh.sharding import Sharding

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from fuser_dist.errors import ShapeError, TraceError
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import WEAK_FLOAT, WEAK_INT, ArraySpec, ArrayType, plain_type
 from fuser_dist.frontend.session import Session
 from fuser_dist.frontend.sharing import replicated
 from fuser_dist.frontend.statics import Static as Static
+from fuser_dist.ir import trees
 from fuser_dist.ir.dtypes import as_dtype
 from fuser_dist.ir.layout import Layout
 from fuser_dist.mesh.device_mesh import DeviceMesh

@@ -9,11 +9,11 @@ import numpy as np
 
 from fuser_dist import ops
 from fuser_dist.errors import ShardingError, TraceError
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArraySpec, ArrayType
 from fuser_dist.frontend.matching import match_donations
 from fuser_dist.frontend.signature import Arguments, Described, Static, is_static
+from fuser_dist.ir import trees
 from fuser_dist.ir.dtypes import FLOAT32, FLOATS
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.garbage import collecting_seldom

@@ -7,7 +7,6 @@ from typing import Any
 from fuser_dist import ops
 from fuser_dist.collectives.communicator import CALL
 from fuser_dist.errors import TraceError, public
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArrayType, array_type
 from fuser_dist.frontend.compiled import Compiled, build_results, plan_of
@@ -16,6 +15,7 @@ from fuser_dist.frontend.jit import Jitted, planned_for
 from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.signature import Arguments, Static
 from fuser_dist.frontend.tracing import Traced, Tracer, result_views
+from fuser_dist.ir import trees
 from fuser_dist.ir.dtypes import FLOATS, DType
 from fuser_dist.ir.fusion import Fusion, active_builder
 from fuser_dist.ir.nodes import Tensor

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,11 +14,13 @@ import fuser_dist as fuser
 from fuser_dist import DeviceMesh, ShardedArray
 from fuser_dist.models import chat
 from fuser_dist.models.decoder import HEAD, CheckpointError, Decoder, Weight
+from fuser_dist.models.families import FAMILIES
 from fuser_dist.models.files import CONFIG, Folder, Repository, library
 from fuser_dist.models.gpt2 import GPT2
 from fuser_dist.models.llama import Llama
 
-ARCHITECTURES: dict[str, type[Decoder]] = {"gpt2": GPT2, "llama": Llama}
+# For each model_type: a subclass of `Decoder`, or a function from config.json to a decoder.
+ARCHITECTURES: dict[str, Any] = {"gpt2": GPT2, "llama": Llama, **FAMILIES}
 WEIGHTS = "model.safetensors"
 INDEX = WEIGHTS + ".index.json"
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
@@ -58,7 +60,8 @@ class Checkpoint:
             )
         if self.config.get("quantization_config"):
             raise CheckpointError(f"{self.name} is quantized, which is not supported")
-        self.model = ARCHITECTURES[str(kind)].from_config(self.config)
+        read = ARCHITECTURES[str(kind)]
+        self.model: Decoder = getattr(read, "from_config", read)(self.config)
 
     def file(self, name: str) -> Path:
         path = self.find(name)
@@ -172,16 +175,24 @@ class Checkpoint:
         return tensor
 
     def weights(
-        self, mesh: DeviceMesh, dtype: Any = None, stored: str | None = None, prefix: str = ""
+        self,
+        mesh: DeviceMesh | Sequence[DeviceMesh],
+        dtype: Any = None,
+        stored: str | None = None,
+        prefix: str = "",
+        experts: str | None = None,
     ) -> dict[str, ShardedArray]:
-        """The weights on `mesh`, in `dtype` or else as saved, and `Stored` over that mesh axis.
+        """The weights in `dtype` or else as saved, lying as `abstract_weights` says.
 
         With `prefix`, the tensors whose names start so, such as an optimizer's.
         """
         model, table = self.model, self.model.table()
         sources = {
             name: [
-                (self._tensor(prefix + part, (rows.stop - rows.start, *weight.shape[1:])), rows)
+                (
+                    self._tensor(prefix + part, (rows.stop - rows.start, *weight.shape[1:][-1:])),
+                    rows,
+                )
                 for part, rows in parts_of(name, weight)
             ]
             for name, weight in table.items()
@@ -190,9 +201,9 @@ class Checkpoint:
             dtype = np.dtype(_DTYPES[sources[model.embedding][0][0].get_dtype()])
         return {
             name: fuser.from_callback(
-                like.shape, dtype, mesh, like.spec, partial(_read, sources[name])
+                like.shape, dtype, like.mesh, like.spec, partial(_read, sources[name], like.shape)
             )
-            for name, like in model.abstract_weights(mesh, dtype, stored).items()
+            for name, like in model.abstract_weights(mesh, dtype, stored, experts).items()
         }
 
 
@@ -213,8 +224,12 @@ def _are_equal(a: Any, b: Any) -> bool:
     return all(np.array_equal(a[rows].astype(float), b[rows].astype(float)) for rows in blocks)
 
 
-def _read(parts: list[tuple[Any, slice]], block: tuple[slice, ...]) -> Any:
-    """A block of the tensors that are stacked along their rows."""
+def _read(parts: list[tuple[Any, slice]], shape: tuple[int, ...], block: tuple[slice, ...]) -> Any:
+    """A block of the tensors that are stacked along their rows, and for experts again."""
+    if len(shape) == 3 and block[0].start < block[0].stop:
+        starts = (expert * shape[1] for expert in range(block[0].start, block[0].stop))
+        own = (slice(start + block[1].start, start + block[1].stop) for start in starts)
+        return np.stack([_read(parts, shape[1:], (rows, block[2])) for rows in own])
     pieces = []
     for tensor, rows in parts:
         start, stop = max(block[0].start, rows.start), min(block[0].stop, rows.stop)

@@ -3,17 +3,14 @@
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 from fuser_dist import ArraySpec, DeviceMesh, FuserError, Stored, TensorView, ops
 from fuser_dist import CheckpointError as CheckpointError
-
-Weights = Mapping[str, Any]
-# (layer, q, k, v, scale) -> the heads' results, all as [batch, heads, tokens, head size]
-Attend = Callable[[int, TensorView, TensorView, TensorView, float], TensorView]
+from fuser_dist.models.passes import Pass, Weights
 
 ACTIVATIONS: dict[str, Callable[[TensorView], TensorView]] = {
     "gelu": ops.gelu,
@@ -24,6 +21,7 @@ ACTIVATIONS: dict[str, Callable[[TensorView], TensorView]] = {
     "swish": ops.silu,
 }
 HEAD = "lm_head.weight"
+OWN = {"own": True}  # marks a field that is never read from config.json, whatever that means by it
 # Settings that change what any model of transformers computes, each with a test of its value.
 _SETTINGS: dict[str, Callable[[Any], bool]] = {
     "is_causal": lambda value: value is True,
@@ -38,7 +36,8 @@ _SETTINGS: dict[str, Callable[[Any], bool]] = {
 class Weight(NamedTuple):
     shape: tuple[int, ...]
     spec: tuple[Any, ...] | None = None
-    # The names and row counts of the checkpoint's tensors, if it stacks several for one GEMM.
+    # The names and row counts of the checkpoint's tensors, if it stacks several. Of three
+    # axes, the first two together are the rows.
     parts: tuple[tuple[str, int], ...] = ()
 
 
@@ -52,24 +51,24 @@ class Decoder(ABC):
 
     vocab_size: int
     tie_word_embeddings: bool = False
-    precision: str | None = None  # of the layers' products, but not the head's; see `ops.linear`
+    # Of the layers' products, but not the head's; see `ops.linear`.
+    precision: str | None = field(default=None, metadata=OWN)
     # With either, transformers forgets the older keys while it generates.
     sliding_window: int | None = None
     attention_chunk_size: int | None = None
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
+    def from_config(cls, config: Mapping[str, Any], **options: Any) -> Self:
+        """`options` are fields that follow from the settings, and win over them."""
         config = {**config, **{own: config[a] for a, own in cls.aliases.items() if a in config}}
         for name, is_supported in _SETTINGS.items():
             if name in config and not is_supported(config[name]):
                 raise CheckpointError(f"the setting {name} = {config[name]!r} is not supported")
-        given = {f.name: config[f.name] for f in fields(cls) if config.get(f.name) is not None}
-        given.pop("precision", None)  # the caller's choice, whatever a checkpoint means by it
-        given |= {
-            f.name: False for f in fields(cls) if f.type is bool and config.get(f.name, 0) is None
-        }
+        read = [own for own in fields(cls) if own.metadata != OWN]
+        given = {f.name: config[f.name] for f in read if config.get(f.name) is not None}
+        given |= {f.name: False for f in read if f.type is bool and config.get(f.name, 0) is None}
         try:
-            return cls(**given)
+            return cls(**given | options)
         except TypeError as error:
             raise CheckpointError(f"the configuration is incomplete: {error}") from None
 
@@ -92,13 +91,18 @@ class Decoder(ABC):
         """The most positions that the model can read, if there is a limit."""
         return min(filter(None, (self.sliding_window, self.attention_chunk_size)), default=None)
 
+    @property
+    def balance(self) -> float:
+        """The weight of the routers' load-balancing loss."""
+        return 0.0
+
     @abstractmethod
     def body_table(self) -> dict[str, Weight]:
         """The weights of `hidden`, cut for tensor parallelism over the mesh axis "x"."""
 
     @abstractmethod
     def hidden(
-        self, weights: Weights, tokens: TensorView, positions: TensorView, attend: Attend
+        self, weights: Weights, tokens: TensorView, positions: TensorView, attend: Pass
     ) -> TensorView:
         """The last hidden states of [batch, tokens] ids. Their `positions` broadcast to them."""
 
@@ -106,34 +110,62 @@ class Decoder(ABC):
         body = self.body_table()
         return body if self.tie_word_embeddings else body | {HEAD: body[self.embedding]}
 
+    def head_weight(self, weights: Weights, hidden: TensorView) -> TensorView:
+        """A tied embedding comes to the stage that `hidden` lies on."""
+        name = self.embedding if self.tie_word_embeddings else HEAD
+        weight: TensorView = weights[name]
+        if weight.mesh == hidden.mesh:
+            return weight
+        return ops.reshard(weight, self.table()[name].spec, hidden.mesh)
+
     def head(self, weights: Weights, hidden: TensorView) -> TensorView:
-        return ops.linear(hidden, weights[self.embedding if self.tie_word_embeddings else HEAD])
+        return ops.linear(hidden, self.head_weight(weights, hidden))
 
     def logits(self, weights: Weights, tokens: TensorView) -> TensorView:
         """[batch, tokens, vocabulary], cut along the vocabulary."""
-
-        def attend(_: int, q: TensorView, k: TensorView, v: TensorView, scale: float) -> TensorView:
-            return ops.attention(q, k, v, causal=True, scale=scale)
-
         self.check_length(tokens.shape[1])
-        return self.head(weights, self.hidden(weights, tokens, ops.arange(tokens.shape[1]), attend))
+        positions = ops.arange(tokens.shape[1])
+        return self.head(weights, self.hidden(weights, tokens, positions, Pass(positions)))
 
     def check_length(self, length: int) -> None:
         if self.longest is not None and length > self.longest:
             raise FuserError(f"the model has {self.longest} positions, but {length} are needed")
 
     def abstract_weights(
-        self, mesh: DeviceMesh, dtype: Any, stored: str | None = None
+        self,
+        mesh: DeviceMesh | Sequence[DeviceMesh],
+        dtype: Any,
+        stored: str | None = None,
+        experts: str | None = None,
     ) -> dict[str, ArraySpec]:
-        """The weights without data. Each matrix is also `Stored` over the mesh axis `stored`."""
-        specs = {}
+        """The weights without data. Several meshes each get an even run of the layers.
+
+        Each matrix is also `Stored` over the mesh axis `stored`, and the experts are dealt over the
+        mesh axis `experts`.
+        """
+        meshes, layers = [mesh] if isinstance(mesh, DeviceMesh) else list(mesh), self.cache_axes[0]
+        if not 0 < len(meshes) <= layers:
+            raise FuserError(f"{layers} layers cannot be dealt over {len(meshes)} meshes")
+        specs, stage = {}, 0
         for name, (shape, spec, _) in self.table().items():
-            if stored is not None and len(shape) == 2:
-                cuts = list(spec or (None, None))
-                cuts[cuts.index(None)] = Stored(stored)
-                spec = tuple(cuts)
-            specs[name] = ArraySpec(shape, dtype, mesh, spec)
+            # A weight outside the layers stays with the one before it, or else with the first.
+            for number in [word for word in name.split(".") if word.isdigit()][:1]:
+                stage = int(number) * len(meshes) // layers
+            if len(shape) > 1 and (stored or experts):
+                spec = _cut_further(spec or (None,) * len(shape), stored, experts)
+            specs[name] = ArraySpec(shape, dtype, meshes[stage], spec)
         return specs
+
+
+def _cut_further(spec: tuple[Any, ...], stored: str | None, experts: str | None) -> tuple[Any, ...]:
+    """Of a matrix, or of one for each expert. The mesh axis of the experts cuts nothing else."""
+    *lead, rows, columns = spec
+    cuts, dealt = [rows, columns], experts if lead else None
+    if stored not in (None, dealt):
+        cuts[cuts.index(None)] = Stored(str(stored))
+    if dealt == "x":
+        cuts = [cut if isinstance(cut, Stored) else None for cut in cuts]
+    return (*[dealt] * len(lead), *cuts)
 
 
 def check_activation(name: str) -> None:

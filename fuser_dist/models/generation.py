@@ -1,13 +1,15 @@
 """Decoding with a sharded, donated cache of keys and values."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import fuser_dist as fuser
 from fuser_dist import FuserError, ShardedArray, TensorView, ops
-from fuser_dist.models.decoder import Decoder, Weights
+from fuser_dist.models.decoder import Decoder
+from fuser_dist.models.passes import Pass, Weights
 from fuser_dist.models.sampling import Sampling
 
 _LONGEST_CHUNK = 512  # tokens of each prompt that one call reads
@@ -19,9 +21,42 @@ def new_cache(model: Decoder, weights: Weights, batch: int, length: int) -> list
     """For each layer, zeros of [keys and values, batch, key heads, length, head size]."""
     layers, heads, size = model.cache_axes
     like = weights[model.embedding]
+    if any(weight.mesh != like.mesh for weight in weights.values()):
+        raise FuserError("decoding needs all weights on one mesh, and not in pipeline stages")
     shape, spec = (2, batch, heads, length, size), (None, None, "x", None, None)
     zeros = fuser.jit(lambda: ops.zeros(shape, like.dtype, mesh=like.mesh, spec=spec))
     return [zeros() for _ in range(layers)]
+
+
+@dataclass(kw_only=True)
+class _Cached(Pass):
+    """Attention that adds its keys and values to `cache`, at [tokens, 1] `slots` from `start`."""
+
+    cache: list[TensorView]
+    start: Any
+    slots: TensorView
+    padding: TensorView | None
+
+    def __call__(
+        self,
+        layer: int,
+        q: TensorView,
+        k: TensorView,
+        v: TensorView,
+        scale: float,
+        window: int | None = None,
+    ) -> TensorView:
+        corner = (0, 0, 0, self.start, 0)
+        both = self.cache[layer] = ops.dynamic_update_slice(
+            self.cache[layer], ops.stack([k, v]), corner
+        )
+        every = ops.arange(both.shape[3])
+        visible = every <= self.slots
+        if self.padding is not None:  # which sees only itself
+            visible &= every >= ops.minimum(self.padding[:, None, None, None], self.slots)
+        if window is not None:
+            visible &= every > self.slots - window
+        return ops.attention(q, both[0], both[1], scale=scale, mask=visible)
 
 
 def _decode_step(
@@ -37,19 +72,12 @@ def _decode_step(
     `padding` counts, for each row, the slots before its first token. Gives the likeliest next token
     as [batch, 1], its logits, and the updated cache.
     """
-    slots = ops.arange(cache[0].shape[3])
+    every = ops.arange(cache[0].shape[3])
     # Looking the slots up makes one outside the cache an error. `take` would accept -1.
-    own = ops.embedding(start + ops.arange(tokens.shape[1]), slots[:, None])
-    positions, visible = own[:, 0], slots <= own
-    if padding is not None:
-        positions = ops.maximum(positions - padding[:, None], 0)
-        visible &= slots >= ops.minimum(padding[:, None, None, None], own)  # padding sees itself
+    slots = ops.embedding(start + ops.arange(tokens.shape[1]), every[:, None])
+    positions = slots[:, 0] if padding is None else ops.maximum(slots[:, 0] - padding[:, None], 0)
     cache = list(cache)
-
-    def attend(i: int, q: TensorView, k: TensorView, v: TensorView, scale: float) -> TensorView:
-        cache[i] = ops.dynamic_update_slice(cache[i], ops.stack([k, v]), (0, 0, 0, start, 0))
-        return ops.attention(q, cache[i][0], cache[i][1], scale=scale, mask=visible)
-
+    attend = _Cached(positions, cache=cache, start=start, slots=slots, padding=padding)
     logits = model.head(weights, model.hidden(weights, tokens, positions, attend)[:, -1])
     return ops.reshard(ops.argmax(logits, axis=-1, keepdims=True), None), logits, cache
 

@@ -7,15 +7,14 @@ from typing import ClassVar
 from fuser_dist import Strided, TensorView, ops
 from fuser_dist.models.decoder import (
     ACTIVATIONS,
-    Attend,
     CheckpointError,
     Decoder,
     Weight,
-    Weights,
     check_activation,
     merge_heads,
     split_heads,
 )
+from fuser_dist.models.passes import Pass, Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,29 +54,35 @@ class GPT2(Decoder):
         return min(self.n_positions, super().longest or self.n_positions)
 
     def hidden(
-        self, weights: Weights, tokens: TensorView, positions: TensorView, attend: Attend
+        self, weights: Weights, tokens: TensorView, positions: TensorView, attend: Pass
     ) -> TensorView:
-        def norm(x: TensorView, name: str) -> TensorView:
-            scale, shift = weights[f"{name}.weight"], weights[f"{name}.bias"]
-            return ops.layer_norm(x, scale, shift, self.layer_norm_epsilon)
+        x = ops.embedding(tokens, weights["wte.weight"])
+        x = x + ops.embedding(positions, weights["wpe.weight"])
+        return self._norm(
+            weights, attend.layers(self._layer, self.n_layer, weights, "h.", x), "ln_f"
+        )
 
+    def _norm(self, weights: Weights, x: TensorView, name: str) -> TensorView:
+        scale, shift = weights[f"{name}.weight"], weights[f"{name}.bias"]
+        return ops.layer_norm(x, scale, shift, self.layer_norm_epsilon)
+
+    def _layer(
+        self, i: int, weights: Weights, x: TensorView, attend: Pass
+    ) -> tuple[TensorView, None]:
         def linear(x: TensorView, name: str) -> TensorView:
             weight, bias = weights[f"{name}.weight"].T, weights[f"{name}.bias"]
             return ops.linear(x, weight, bias, precision=self.precision)
 
         heads, size = self.cache_axes[1:]
-        x = ops.embedding(tokens, weights["wte.weight"])
-        x = x + ops.embedding(positions, weights["wpe.weight"])
-        for i in range(self.n_layer):
-            qkv = split_heads(linear(norm(x, f"h.{i}.ln_1"), f"h.{i}.attn.c_attn"), size)
-            q, k, v = (qkv[:, n * heads : (n + 1) * heads] for n in range(3))
-            scale = size**-0.5 if self.scale_attn_weights else 1.0
-            scale /= i + 1 if self.scale_attn_by_inverse_layer_idx else 1
-            x = x + linear(merge_heads(attend(i, q, k, v, scale)), f"h.{i}.attn.c_proj")
+        qkv = split_heads(linear(self._norm(weights, x, "ln_1"), "attn.c_attn"), size)
+        q, k, v = (qkv[:, n * heads : (n + 1) * heads] for n in range(3))
+        scale = size**-0.5 if self.scale_attn_weights else 1.0
+        scale /= i + 1 if self.scale_attn_by_inverse_layer_idx else 1
+        x = attend.settled(x + linear(merge_heads(attend(i, q, k, v, scale)), "attn.c_proj"))
 
-            up = linear(norm(x, f"h.{i}.ln_2"), f"h.{i}.mlp.c_fc")
-            x = x + linear(ACTIVATIONS[self.activation_function](up), f"h.{i}.mlp.c_proj")
-        return norm(x, "ln_f")
+        up = linear(self._norm(weights, x, "ln_2"), "mlp.c_fc")
+        y = linear(ACTIVATIONS[self.activation_function](up), "mlp.c_proj")
+        return attend.settled(x + y), None
 
     def body_table(self) -> dict[str, Weight]:
         """The matrices are [inputs, outputs], as in the checkpoints."""

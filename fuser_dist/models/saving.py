@@ -13,19 +13,21 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import fuser_dist as fuser
-from fuser_dist import DeviceMesh, ShardedArray
+from fuser_dist import DeviceMesh, ShardedArray, ops
 from fuser_dist.frontend.saving import attempt, raise_together
 from fuser_dist.models.checkpoints import INDEX, WEIGHTS, Checkpoint, parts_of
 from fuser_dist.models.decoder import HEAD, CheckpointError
 from fuser_dist.models.files import library
+from fuser_dist.models.passes import Weights
 from fuser_dist.models.training import State
 
 STATE_VERSION = "1"
-_VERSION_KEY = "fuser_dist_state"
+_VERSION_KEY, _EXPORT_KEY = "fuser_dist_state", "fuser_dist_export"
 _MEANS, _SQUARES = "adamw.means.", "adamw.squares."
 _PART_BYTES = 5 * 10**9
 _PART = re.compile(r"model-[0-9a-f]{8}-\d{5}\.safetensors")
@@ -57,8 +59,24 @@ def save_state(state: State, source: Checkpoint, folder: str | os.PathLike[str])
             (_SQUARES, state.squares),
         )
     ]
-    metadata = {_VERSION_KEY: STATE_VERSION, "step": str(state.step.item())}
+    metadata = {_VERSION_KEY: STATE_VERSION, "step": str(state.step.gather().item())}
     write_model(tensors, metadata, source, Path(folder))
+
+
+def export(
+    weights: Weights, source: Checkpoint, folder: str | os.PathLike[str], dtype: Any = None
+) -> None:
+    """Writes the weights alone as a Hugging Face checkpoint, in `dtype` or else as they are."""
+    folder, model = Path(folder), source.model
+    if _holds_a_model(folder) and _EXPORT_KEY not in (Checkpoint(folder).files[0].metadata() or {}):
+        raise CheckpointError(f"{folder} holds a model that is not an earlier export")
+    cast = fuser.jit(lambda x: ops.astype(x, dtype)) if dtype is not None else lambda x: x
+    tensors = [
+        (cast(weights[name]), {prefix + part: rows for part, rows in parts_of(name, weight)})
+        for name, weight in model.table().items()
+        for prefix in ["" if name == HEAD else model.prefix]
+    ]
+    write_model(tensors, {_EXPORT_KEY: "1"}, source, folder)
 
 
 def write_model(
@@ -101,6 +119,7 @@ def write_model(
     write = partial(save_file, held, metadata={"format": "pt", **metadata})
     for (array, named), file, following in zip(tensors, files, [*files[1:], None], strict=True):
         whole = array.gather()
+        whole = whole.reshape(-1, whole.shape[-1]) if array.ndim == 3 else whole  # experts
         held.update({name: whole[rows] for name, rows in named.items()} if world.rank == 0 else {})
         if file != following:
             on_first_rank(partial(_replace, folder / file, write))
@@ -124,10 +143,15 @@ def _replace(path: Path, write: Callable[[Path], object]) -> None:
         shutil.rmtree(drafts)
 
 
+def _holds_a_model(folder: Path) -> bool:
+    """Parts without an index are only what a killed save has left."""
+    found = (path for own in ("*.safetensors", "*model*.bin", INDEX) for path in folder.glob(own))
+    return not all(_PART.fullmatch(path.name) for path in found)
+
+
 def _earlier_state(source: Checkpoint, folder: Path) -> Checkpoint | None:
     """The state of the same model in `folder`. Any other model there is an error."""
-    found = (path for own in ("*.safetensors", "*model*.bin", INDEX) for path in folder.glob(own))
-    if all(_PART.fullmatch(path.name) for path in found):  # at most what a killed save has left
+    if not _holds_a_model(folder):
         return None
     saved = Checkpoint(folder)
     version = (saved.files[0].metadata() or {}).get(_VERSION_KEY)
@@ -144,14 +168,18 @@ def _earlier_state(source: Checkpoint, folder: Path) -> Checkpoint | None:
 
 
 def load_state(
-    source: Checkpoint, folder: str | os.PathLike[str], mesh: DeviceMesh, stored: str | None = None
+    source: Checkpoint,
+    folder: str | os.PathLike[str],
+    mesh: DeviceMesh | Sequence[DeviceMesh],
+    stored: str | None = None,
+    experts: str | None = None,
 ) -> State | None:
     """What `save_state` left in `folder`, or None if nothing was saved there."""
     saved = _earlier_state(source, Path(folder))
     if saved is None:
         return None
     weights, means, squares = (
-        saved.weights(mesh, stored=stored, prefix=prefix) for prefix in ("", _MEANS, _SQUARES)
+        saved.weights(mesh, None, stored, prefix, experts) for prefix in ("", _MEANS, _SQUARES)
     )
     step = np.int64(saved.files[0].metadata()["step"])
-    return State(weights, means, squares, fuser.shard(step, mesh))
+    return State(weights, means, squares, fuser.shard(step, weights[source.model.embedding].mesh))

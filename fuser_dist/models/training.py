@@ -1,13 +1,15 @@
 """A training step as one plan: forward, backward, gradient clipping and AdamW."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import fuser_dist as fuser
-from fuser_dist import TensorView, ops
-from fuser_dist.models.decoder import Decoder, Weights
+from fuser_dist import FuserError, TensorView, ops
+from fuser_dist.models.decoder import Decoder
+from fuser_dist.models.loss import IGNORED, summed_loss
+from fuser_dist.models.passes import Pass, Weights, positions_in
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class State(NamedTuple):
     step: Any
 
 
+class Metrics(NamedTuple):
+    gradient_norm: Any  # before clipping
+    balance_loss: Any  # of the routers, before its coefficient; 0 without experts
+
+
 def new_state(weights: Weights) -> State:
     """Half-precision weights become float32, in which small updates are not lost."""
     zeros, widen = fuser.jit(ops.zeros_like), fuser.jit(lambda x: ops.astype(x, np.float32))
@@ -37,26 +44,43 @@ def new_state(weights: Weights) -> State:
     return State(weights, fuser.tree_map(zeros, weights), fuser.tree_map(zeros, weights), step)
 
 
-def _train_step(
+def _gradients(
     model: Decoder,
-    state: State,
-    tokens: TensorView,
-    labels: TensorView,
-    rate: Any,
-    optimizer: AdamW = AdamW(),
-    dtype: Any = None,
-) -> tuple[State, TensorView]:
-    """The next state and the mean loss. With `dtype`, forward and backward run in that type."""
-    wide = state.weights[model.embedding].dtype
+    weights: Weights,
+    batch: tuple[TensorView, TensorView, TensorView | None],
+    dtype: Any,
+    microbatches: int,
+    recompute: bool,
+) -> tuple[TensorView, TensorView, Weights]:
+    """The mean cross entropy, the load-balancing loss, and the gradients of both together."""
+    tokens, labels, documents = batch
+    if tokens.ndim != 2 or any(x is not None and x.shape != tokens.shape for x in batch):
+        shapes = ", ".join(str(x.shape) for x in batch if x is not None)
+        raise FuserError(f"tokens, labels and documents must all be [batch, tokens], got {shapes}")
+    model.check_length(tokens.shape[1])
+    wide, spec = weights[model.embedding].dtype, tokens.spec if tokens.mesh else None
+    # A microbatch's share of the loss goes by the labels that it counts.
+    share = microbatches / ops.astype(ops.sum(labels != IGNORED), wide)
+    packed = [] if documents is None else [positions_in(documents)]
 
-    def loss_of(weights: Weights) -> TensorView:
+    def loss_of(weights: Weights, batch: list[TensorView]) -> tuple[TensorView, Any]:
+        tokens, labels, *packed = batch
         narrow = {name: ops.astype(weight, dtype or wide) for name, weight in weights.items()}
-        return ops.cross_entropy(ops.astype(model.logits(narrow, tokens), wide), labels)
+        positions = packed[0] if packed else ops.arange(tokens.shape[1])
+        run = Pass(positions, bool(packed), spec, recompute)
+        hidden = model.hidden(narrow, tokens, positions, run)
+        head = model.head_weight(weights, hidden)
+        loss = summed_loss(hidden, head, run.moved(labels, hidden)) * share
+        imbalance = ops.astype(run.load.imbalance, wide) if run.load else ops.zeros((), wide)
+        return loss + model.balance * imbalance, (loss, imbalance)
 
-    loss, grads = fuser.value_and_grad(loss_of)(state.weights)
-    norm = ops.sqrt(sum(ops.sum(ops.square(grad)) for grad in grads.values()))
-    clip = ops.minimum(optimizer.max_norm / (norm + 1e-6), 1)
+    step = fuser.grad(loss_of, has_aux=True, microbatches=microbatches, batch_argnums=1)
+    grads, (loss, imbalance) = step(weights, [tokens, labels, *packed])
+    return ops.mean(loss), ops.mean(imbalance), grads
 
+
+def _update(state: State, grads: Weights, norm: TensorView, rate: Any, optimizer: AdamW) -> State:
+    wide, clip = norm.dtype, ops.minimum(optimizer.max_norm / (norm + 1e-6), 1)
     step, (first, second) = state.step + 1, optimizer.betas
     steps = ops.astype(step, np.float64)
     stride = ops.astype(rate / (1 - first**steps), wide)
@@ -69,7 +93,35 @@ def _train_step(
         squares[name] = second * state.squares[name] + (1 - second) * ops.square(grad)
         change = stride * means[name] / (ops.sqrt(squares[name] * correction) + optimizer.eps)
         weights[name] = (weight * decay if weight.ndim > 1 else weight) - change
-    return State(weights, means, squares, step), loss
+    return State(weights, means, squares, step)
 
 
-train_step = fuser.jit(_train_step, ("model", "optimizer", "dtype"), donate_argnames="state")
+def _train_step(
+    model: Decoder,
+    state: State,
+    tokens: TensorView,
+    labels: TensorView,
+    rate: Any,
+    optimizer: AdamW = AdamW(),
+    dtype: Any = None,
+    microbatches: int = 1,
+    recompute: bool = False,
+    precision: str | None = None,
+    documents: TensorView | None = None,
+    narrow_sums: bool = False,
+    metrics: bool = False,
+) -> tuple[Any, ...]:
+    """The next state and the mean cross entropy, and with `metrics` a `Metrics`.
+
+    With `dtype`, forward and backward run in that type. docs/models.md has the other options.
+    """
+    model = replace(model, precision=precision) if precision else model
+    given = model, state.weights, (tokens, labels, documents), dtype, microbatches, recompute
+    loss, imbalance, grads = fuser.jit(lambda: _gradients(*given), narrow_sums=narrow_sums)()
+    norm = ops.sqrt(sum(ops.sum(ops.square(grad)) for grad in grads.values()))
+    results = _update(state, grads, norm, rate, optimizer), loss
+    return (*results, Metrics(norm, imbalance)) if metrics else results
+
+
+_STATIC = ("model", "optimizer", "dtype", "microbatches", "recompute", "precision", "metrics")
+train_step = fuser.jit(_train_step, (*_STATIC, "narrow_sums"), donate_argnames="state")

@@ -5,7 +5,7 @@ from typing import Any
 
 from fuser_dist import ops
 from fuser_dist.errors import FuserError, ShapeError
-from fuser_dist.frontend import trees
+from fuser_dist.ir import trees
 from fuser_dist.mesh.parallel_type import ParallelType
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.nvfuser.annotations import annotated, spread, stream_chunks

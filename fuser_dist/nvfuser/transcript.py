@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from enum import Enum
 from typing import Any, NamedTuple, TypeVar, cast
 
-from fuser_dist.frontend import trees
+from fuser_dist.ir import trees
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.nvfuser.values import Fusion, Val, fusion_of
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuser_dist.errors import ShapeError, TraceError, user_line
-from fuser_dist.frontend import trees
+from fuser_dist.ir import trees
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.nvfuser.enums import DataType, is_floating, stored_as
 from fuser_dist.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype

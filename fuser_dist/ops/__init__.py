@@ -113,6 +113,7 @@ from fuser_dist.ops.elementwise import (
     trunc,
     where,
 )
+from fuser_dist.ops.experts import experts
 from fuser_dist.ops.grids import asarray, empty, empty_like, eye, from_dlpack, linspace, meshgrid
 from fuser_dist.ops.grouped import grouped_mm
 from fuser_dist.ops.indexing import (
@@ -217,6 +218,7 @@ __all__ = [
     "erf",
     "exp",
     "expand_dims",
+    "experts",
     "expm1",
     "eye",
     "finfo",

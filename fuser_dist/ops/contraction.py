@@ -29,6 +29,7 @@ from fuser_dist.ops.pointwise import Marker, astype, promoted
 from fuser_dist.ops.scaled_product import check_precision, contract_in_fp8, uses_tf32
 from fuser_dist.ops.shape import permute_dims, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
+from fuser_dist.ops.trace import current_trace, is_tracing
 
 _LABELS = string.ascii_uppercase + "abcdefgh"  # of leading axes; "m", "n" and "k" are the last ones
 
@@ -107,6 +108,20 @@ class Contract(LibraryOp):
         return f"contract<{self.a},{self.b}->{self.result}>"
 
 
+def product(
+    a: TensorView, b: TensorView, labels: tuple[str, str, str], dtype: DType, precision: str | None
+) -> TensorView:
+    """Of operands of one dtype. Inside `ops.experts`, rows by their expert's weight are grouped."""
+    if is_tracing() and (body := current_trace().expert_body):
+        with current_trace().inside_expert(None):
+            grouped: TensorView | None = body.product(a, b, labels, dtype, precision)
+        if grouped is not None:
+            return grouped
+    if precision == "fp8":
+        return contract_in_fp8(a, b, labels, dtype)
+    return apply(Contract(*labels, dtype, tf32=uses_tf32(precision, a.dtype)), a, b)
+
+
 def contract(
     a: Operand,
     b: Operand,
@@ -129,10 +144,7 @@ def contract(
     if widens and dtype != compute_dtype(a.dtype):
         a, b = astype(a, dtype), astype(b, dtype)
     inner = dtype if widens else a.dtype if dtype == a.dtype else compute_dtype(a.dtype)
-    if precision == "fp8":
-        result = contract_in_fp8(a, b, labels, inner)
-    else:
-        result = apply(Contract(*labels, inner, tf32=uses_tf32(precision, a.dtype)), a, b)
+    result = product(a, b, labels, inner, precision)
     if bias is not None:
         result = result + (bias if out_dtype is None else astype(bias, inner))
     result = apply(Marker(), result if out_dtype is None else astype(result, dtype))

@@ -40,6 +40,7 @@ class Trace(Builder):
         self.lines: dict[Tensor, str] = {}
         # The trace of a function that reads `.spec` holds for those specs only.
         self.shapes_with_read_specs: set[tuple[int, ...]] = set()
+        self.expert_body: Any = None  # while `ops.experts` traces its function; see ops/experts.py
         self.recorded_line: str | None = None  # set while an op that was recorded earlier is traced
 
     def caller_line(self) -> str:
@@ -56,9 +57,21 @@ class Trace(Builder):
         finally:
             self.scope = self.scope._replace(narrow_sums=outer)
 
+    @contextmanager
+    def inside_expert(self, body: Any) -> Iterator[None]:
+        """In the block, `body` takes over each op. What it emits itself goes in a block of None."""
+        outer, self.expert_body = self.expert_body, body
+        try:
+            yield
+        finally:
+            self.expert_body = outer
+
     def emit(
         self, op: Op, *inputs: Tensor, shardings: Sequence[Sharding | None] | None = None
     ) -> tuple[Tensor, ...]:
+        if (body := self.expert_body) and not shardings:
+            with self.inside_expert(None):
+                return tuple(view.tensor for view in body.emit(op, inputs))
         if len(self.nodes) >= MOST_OPS:
             raise TraceError(
                 f"a traced function has at most {MOST_OPS:,} ops; Python loops are unrolled, "

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.jit import Jitted
 from fuser_dist.frontend.signature import Static
+from fuser_dist.ir import trees
 from fuser_dist.torch.dtensors import mesh_of, nearest_dtensor
 from fuser_dist.torch.layer import call_with_autograd, summed, whole
 from fuser_dist.torch.tensors import backend_device

@@ -12,13 +12,13 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from fuser_dist.collectives.communicator import world
 from fuser_dist.errors import TraceError
-from fuser_dist.frontend import trees
 from fuser_dist.frontend.array import ShardedArray, Storage, stored
 from fuser_dist.frontend.array_type import ArrayType, array_type
 from fuser_dist.frontend.jit import Jitted
 from fuser_dist.frontend.session import Session, current_session
 from fuser_dist.frontend.signature import Static
 from fuser_dist.frontend.vjp import vjp
+from fuser_dist.ir import trees
 from fuser_dist.ir.layout import Layout
 from fuser_dist.torch.dtensors import layout_of, local_of, placed_as, reshard
 from fuser_dist.torch.tensors import as_tensor, borrowed, local_tensor, on_torch_stream

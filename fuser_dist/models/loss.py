@@ -1,0 +1,49 @@
+"""The output head and the cross entropy, a few tokens at a time. Logits outweigh all else."""
+
+from collections.abc import Callable
+from typing import Any
+
+import fuser_dist as fuser
+from fuser_dist import TensorView, ops
+
+IGNORED = -100
+_MOST_LOGITS = 2**28  # of one rank, at once
+
+
+def summed_loss(hidden: TensorView, head: TensorView, labels: TensorView) -> TensorView:
+    """Over [batch, tokens], in the dtype of `head`. The product runs in that of `hidden`."""
+
+    def loss(hidden: TensorView, head: TensorView, labels: TensorView) -> TensorView:
+        logits = ops.linear(hidden, ops.astype(head, hidden.dtype))
+        return ops.cross_entropy(ops.astype(logits, head.dtype), labels, reduction="sum")
+
+    ranks = head.mesh.size if head.mesh else 1
+    needed = -(-labels.size * head.shape[0] // (ranks * _MOST_LOGITS))
+    count = min(1 << (needed - 1).bit_length(), labels.shape[1])
+    return (loss if count <= 1 else _in_chunks(loss, count))(hidden, head, labels)
+
+
+def _in_chunks(loss: Callable[..., TensorView], count: int) -> Callable[..., TensorView]:
+    """Each chunk's gradients are made right after its loss, so no logits are kept or made again.
+
+    Token i goes to chunk i mod `count`, so a rank of a cut sequence takes each from its own.
+    """
+
+    def forward(hidden: TensorView, head: TensorView, labels: TensorView) -> tuple[Any, Any]:
+        batch, tokens, width = hidden.shape
+        extra = [(0, 0), (0, -tokens % count)]
+        dealt = ops.reshape(ops.pad(hidden, [*extra, (0, 0)]), (batch, -1, count, width))
+        wanted = ops.reshape(ops.pad(labels - IGNORED, extra) + IGNORED, (batch, -1, count))
+        step = fuser.value_and_grad(loss, argnums=(0, 1))
+        losses, gradients = zip(
+            *(step(dealt[:, :, i], head, wanted[:, :, i]) for i in range(count)), strict=True
+        )
+        of_hidden = ops.reshape(ops.stack([own for own, _ in gradients], 2), (batch, -1, width))
+        return sum(losses), (of_hidden[:, :tokens], sum(own for _, own in gradients))
+
+    def backward(kept: tuple[TensorView, ...], g: TensorView) -> tuple[Any, ...]:
+        return (*(ops.astype(own * g, own.dtype) for own in kept), None)
+
+    chunked = fuser.custom_vjp(lambda *given: forward(*given)[0])
+    chunked.defvjp(forward, backward)
+    return chunked
