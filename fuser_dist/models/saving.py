@@ -70,9 +70,12 @@ def export(
     folder, model = Path(folder), source.model
     if _holds_a_model(folder) and _EXPORT_KEY not in (Checkpoint(folder).files[0].metadata() or {}):
         raise CheckpointError(f"{folder} holds a model that is not an earlier export")
-    cast = fuser.jit(lambda x: ops.astype(x, dtype)) if dtype is not None else lambda x: x
+    cast = fuser.jit(lambda x: ops.astype(x, dtype))
     tensors = [
-        (cast(weights[name]), {prefix + part: rows for part, rows in parts_of(name, weight)})
+        (
+            weights[name] if dtype is None else cast(weights[name]),
+            {prefix + part: rows for part, rows in parts_of(name, weight)},
+        )
         for name, weight in model.table().items()
         for prefix in ["" if name == HEAD else model.prefix]
     ]

@@ -145,7 +145,9 @@ class Routing:
     def in_blocks(self, x: TensorView) -> TensorView:
         """[tokens, n] as [blocks, 1, length, n], which every home of a block gets whole."""
         x = pad(x, [(0, self.blocks * self.length - self.tokens), (0, 0)])
-        return self.placement.pinned(reshape(x, (self.blocks, 1, self.length, x.shape[1])), False)
+        x = reshape(x, (self.blocks, 1, self.length, x.shape[1]))
+        # The gradient is not pinned, so it is summed straight into the tokens' own cuts.
+        return with_gradient(self.placement.pinned(stop_gradient(x), False), [x], lambda g: [g])
 
     def _by_pair(self, rows: TensorView) -> TensorView:
         """[blocks, homes, length, k, n], with zeros for the pairs of other homes."""

@@ -44,7 +44,7 @@ def on_both(f, *arrays):
             else:
                 patch.setenv("FUSER_DIST_BACKEND", backend)
             results.append(fuser.tree_map(lambda x: x.gather(), fuser.jit(f)(*arrays)))
-    named = [fuser.frontend.trees.named_leaves(own, "") for own in results]
+    named = [fuser.ir.trees.named_leaves(own, "") for own in results]
     return [(name, a, b) for (name, a), (_, b) in zip(*named, strict=True)]
 
 
@@ -66,7 +66,7 @@ def differences(results, floor=1e-6, signs=lambda name: np.False_):
 
 def with_gradient(f, *operands):
     result, pullback = fuser.vjp(f, *operands)
-    tensors = fuser.frontend.trees.leaves(result)
+    tensors = fuser.ir.trees.leaves(result)
     if not all(isinstance(x, fuser.TensorView) for x in tensors):
         raise TypeError("it gives no tensors")
     grads = pullback(fuser.tree_map(lambda x: ops.ones(x.shape, x.dtype), result))
