@@ -127,6 +127,8 @@ def _objects_behind(function: Callable[..., Any]) -> list[Any]:
     instance = function.__self__ if inspect.ismethod(function) else function
     if inspect.isroutine(instance) or is_our_own(instance):
         return []
+    if isinstance(instance, type):  # that of a class method
+        return [instance]
     try:
         return Static(instance).objects
     except TypeError:  # it is not hashable

@@ -66,6 +66,8 @@ def _spelt(value: Any, objects: list[Any]) -> Any:
         return kind, value.spelling
     if isinstance(value, tuple | list | frozenset | dict):
         parts = value.items() if isinstance(value, dict) else value
+        if getattr(value, "__dict__", None):  # a subclass with attributes too
+            objects.append(value)
         return kind, *[_spelt(part, objects) for part in parts]
     if kind is types.MethodType:
         return value.__func__, _spelt(value.__self__, objects)

@@ -76,6 +76,11 @@ class Tracer(Trace):
         if not isinstance(value, ShardedArray | ArraySpec):
             if not is_array(value) and not isinstance(value, list | tuple):
                 raise TraceError(f"an op takes tensors and numbers, got {value!r}")
+            if self.refuses_parameters and getattr(value, "requires_grad", False):
+                raise TraceError(
+                    "the function closes over a tensor that requires a gradient, and would give "
+                    "it none: pass it as an argument, or use its .detach()"
+                )
             value = np.array(on_host(value, "a constant"), order="C")
             key = value.shape, value.dtype, sha256(value.tobytes()).digest()  # equal ones share
         if key in self._seen:

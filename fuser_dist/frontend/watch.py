@@ -5,7 +5,8 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -19,6 +20,9 @@ from fuser_dist.runtime.foreign import is_array
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PYTHON = os.path.dirname(os.__file__) + os.sep
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
+_SEQUENCES = (tuple, list, set, frozenset, deque, UserList, bytearray)
+_MAPPINGS = (dict, UserDict, ChainMap, types.MappingProxyType)
+_HEAP_TYPE = 1 << 9  # among a class's flags; the attributes of other classes cannot be set
 _COMPARED_BYTES = 1 << 16  # a larger NumPy array is known by its identity alone
 
 _ran: ContextVar[set[types.CodeType] | None] = ContextVar("code that ran", default=None)
@@ -81,7 +85,7 @@ class Watch:
         known, seen, stack = [], dict[int, int](), list(objects)
         while stack:
             value = stack.pop()
-            if plain := plainly_spelt(value):
+            if not _is_mutable_class(value) and (plain := plainly_spelt(value)):
                 state.append(plain)
             elif id(value) in seen:
                 state.append(seen[id(value)])
@@ -92,6 +96,8 @@ class Watch:
                     known.append(value)
                 state.append((type(value), summary, id(value) if parts is None else len(parts)))
                 stack += parts or ()
+                if _is_mutable_class(type(value)) and not is_our_own(value) and not is_array(value):
+                    stack.append(type(value))  # an attribute may be its class's
         return state, known
 
     def _opened(self, value: Any) -> tuple[Any, list[Any] | None]:
@@ -102,22 +108,33 @@ class Watch:
             with suppress(AttributeError, RuntimeError):
                 return value._version, None  # PyTorch's count of changes in place
             return None, None
-        if isinstance(value, tuple | list | set | frozenset):
-            return None, list(value)
-        if isinstance(value, dict):
-            return None, [*value, *value.values()]
+        if isinstance(value, type):
+            own = vars(value)
+            read = [name for name in self._read(own) if not hasattr(own[name], "__get__")]
+            return (id(value), read), [*value.__bases__, *[own[name] for name in read]]
+        if isinstance(value, _SEQUENCES + _MAPPINGS):
+            items = [*value, *value.values()] if isinstance(value, _MAPPINGS) else list(value)
+            read = self._read(getattr(value, "__dict__", ()))
+            return read, items + [getattr(value, name) for name in read]
         if type(value) is types.MethodType:
             return None, [value.__func__, value.__self__]
         if type(value) is functools.partial:
             return None, [value.func, value.args, value.keywords]
         if is_our_own(value):
             return None, None
+        if hasattr(value, "__wrapped__") or type(value) is types.FunctionType:
+            return None, None
         slots = [n for kind in type(value).__mro__ for n in vars(kind).get("__slots__", ())]
         names = [*getattr(value, "__dict__", ()), *slots]
-        if not names or hasattr(value, "__wrapped__") or type(value) is types.FunctionType:
-            return None, None
-        read = [n for n in names if (self._names is None or n in self._names) and n[:2] != "__"]
-        return read, [getattr(value, name, None) for name in read]
+        read = self._read(names)
+        return read, [getattr(value, name, None) for name in read] if names else None
+
+    def _read(self, names: Iterable[str]) -> list[str]:
+        return [n for n in names if (self._names is None or n in self._names) and n[:2] != "__"]
+
+
+def _is_mutable_class(value: Any) -> bool:
+    return isinstance(value, type) and bool(value.__flags__ & _HEAP_TYPE)
 
 
 def is_our_own(value: Any) -> bool:

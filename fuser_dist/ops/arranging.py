@@ -97,6 +97,7 @@ def repeat(x: Operand, repeats: Any, axis: int | None = None) -> TensorView:
             f"repeat: repeats must be one count of 0 or more, or {x.shape[axis]}, got {repeats}"
         )
     if len(set(counts)) > 1:
+        as_shape(sum(counts), "repeat: repeats")
         return take(x, np.repeat(np.arange(len(counts)), counts), axis)
     return _stretch(x, axis, max(counts, default=1), whole=False)
 

@@ -96,6 +96,8 @@ def _for_each_axis(value: Any, count: int, least: int, what: str) -> tuple[int, 
     values = as_ints(value, what)
     if len(values) not in (1, count) or min(values) < least:
         raise ShapeError(f"{what} must be 1 or {count} integers of {least} or more, got {value}")
+    if max(values) >= 2**63:
+        raise ShapeError(f"{what} is {value}, which does not fit int64")
     return values * (count // len(values))
 
 

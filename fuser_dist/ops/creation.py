@@ -245,11 +245,15 @@ def arange(
         raise ShapeError("arange: step must not be 0")
     if all(isinstance(value, int | np.integer) for value in (start, stop, step)):
         count = max(-((int(start) - int(stop)) // int(step)), 0)
+        kind: type = int
         result = apply(Iota((count,), (int(step),), int(start)))
     else:
         count = math.ceil(min(max((float(stop) - float(start)) / float(step), 0), 2.0**63))
         result = ops.astype(iota((count,), 0), dtypes.FLOAT64) * float(step) + float(start)
-        dtype = FLOAT32 if dtype is None else dtype
+        kind, dtype = float, FLOAT32 if dtype is None else dtype
+    if count and dtype is not None:
+        for end in (0, count - 1):
+            ops.ranges.fitting(int(kind(start) + end * kind(step)), as_dtype(dtype))
     return placed(result if dtype is None else ops.astype(result, dtype), mesh, spec)
 
 

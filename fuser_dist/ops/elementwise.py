@@ -204,7 +204,8 @@ _power: Function = Function(
     _numpy_power,
     "power({0}, {1})",
     lambda g, y, a, b: (
-        where(b == 0, 0, g * b * _power(a, b - 1)),
+        # What is masked stays finite, or a second derivative would multiply it by 0.
+        where(b == 0, 0, g * b * _power(a, where(b == 0, 0, b - 1))),
         where((a == 0) & (b >= 0), 0, g * y * log(a)),
     ),
     "number",

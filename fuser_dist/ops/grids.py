@@ -12,6 +12,7 @@ from fuser_dist.ops.arguments import as_int, as_shape
 from fuser_dist.ops.creation import Iota, full, iota, placed, zeros, zeros_like
 from fuser_dist.ops.elementwise import floor, where
 from fuser_dist.ops.pointwise import astype
+from fuser_dist.ops.ranges import fitting
 from fuser_dist.ops.shape import broadcast_to, reshape
 from fuser_dist.ops.slicing import stack
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view, is_number
@@ -43,7 +44,11 @@ def asarray(
         except ValueError:
             raise ShapeError("asarray: the nested lists differ in length") from None
         default = FLOAT32 if array.dtype == FLOAT64 else array.dtype
-        result = as_view(array.astype(as_dtype(default if dtype is None else dtype)))
+        dtype = as_dtype(default if dtype is None else dtype)
+        if array.size and array.dtype.kind in "if":
+            for extreme in (array.min(), array.max()):
+                fitting(extreme.item(), dtype)
+        result = as_view(array.astype(dtype))
     else:
         result = stack([asarray(item, dtype) for item in obj])
     return placed(result, mesh, spec)
@@ -77,13 +82,16 @@ def linspace(
     mesh: DeviceMesh | None = None,
     spec: SpecLike = None,
 ) -> TensorView:
-    first, last = astype(start, FLOAT64), astype(stop, FLOAT64)
+    dtype = FLOAT32 if dtype is None else as_dtype(dtype)
+    first = astype(fitting(start, dtype), FLOAT64)
+    last = astype(fitting(stop, dtype) if endpoint else stop, FLOAT64)
     if first.ndim or last.ndim:
         raise ShapeError("linspace: start and stop must be scalars")
     at = iota(as_shape(num, "linspace: num"), 0)
     steps = max(at.size - bool(endpoint), 1)
     result = where(at == steps, last, astype(at, FLOAT64) * ((last - first) / steps) + first)
-    dtype = FLOAT32 if dtype is None else as_dtype(dtype)
+    if not endpoint and is_number(start) and is_number(stop):
+        fitting(start + (stop - start) * (steps - 1) // steps, dtype)  # type: ignore[operator]
     return placed(astype(result if dtype in FLOATS else floor(result), dtype), mesh, spec)
 
 

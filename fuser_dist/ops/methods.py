@@ -1,11 +1,12 @@
 """NumPy's usual methods, which `TensorView` inherits. Each one calls the op of that meaning."""
 
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from fuser_dist import ops
-from fuser_dist.errors import TraceError, public
+from fuser_dist.errors import ShapeError, TraceError, public
 from fuser_dist.ir.dtypes import FLOATS
 from fuser_dist.ops.arguments import as_int
 
@@ -82,6 +83,8 @@ class NumPyMethods:
     @public
     def round(self: Any, decimals: int = 0) -> "TensorView":
         decimals = as_int(decimals, "round: decimals")
+        if abs(decimals) > sys.float_info.max_10_exp:
+            raise ShapeError(f"round: decimals must lie between -308 and 308, got {decimals}")
         if decimals == 0 or (decimals > 0 and self.dtype not in FLOATS):
             return ops.round(self)
         x = ops.pointwise.widened(self) if self.dtype in FLOATS else ops.astype(self, "float64")

@@ -16,6 +16,7 @@ from fuser_dist.ops.elementwise import where
 from fuser_dist.ops.grids import asarray
 from fuser_dist.ops.indexing import Scatter, checked, gather, scatter_sum, take_checked
 from fuser_dist.ops.pointwise import astype
+from fuser_dist.ops.ranges import fitting
 from fuser_dist.ops.searching import unknown_shape
 from fuser_dist.ops.shape import broadcast_to, moveaxis, reshape
 from fuser_dist.ops.slicing import pick_range, spread_range
@@ -213,6 +214,7 @@ class At:
 
     def _write(self, values: Operand, adds: bool) -> TensorView:
         x, entries = as_view(self.x), _parse(self.key)
+        values = values if adds else fitting(values, x.dtype)  # a sum wraps
         if any(map(_is_mask, entries)):
             return _write_masked(x, entries, values, adds)
         return _Selection(x.shape, entries).write(x, values, adds)

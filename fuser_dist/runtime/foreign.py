@@ -34,6 +34,13 @@ def detached(array: Any, what: str = "the array") -> Any:
 
     if array.layout is not torch.strided or array.is_nested or array.is_quantized:
         raise ShapeError(f"{what} is no dense array of numbers: pass its .to_dense()")
+    if array._python_dispatch:  # a subclass that computes for itself, and may have no memory
+        if hasattr(array, "wait"):  # the result of a collective
+            return detached(array.wait(), what)
+        remedy = "fuser_dist.torch.from_dtensor" if hasattr(array, "to_local") else "a plain tensor"
+        raise ShapeError(
+            f"{what} is a {type(array).__name__}, which is no dense array of numbers: use {remedy}"
+        )
     if array.is_meta or not torch._C._has_storage(array):
         raise ShapeError(f"{what} has no data, like a tensor on 'meta' or inside torch.func")
     if array._is_zerotensor():  # autograd's zeros, which have no memory

@@ -12,11 +12,12 @@ from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.jit import Jitted
 from fuser_dist.frontend.signature import Static
 from fuser_dist.ir import trees
+from fuser_dist.ops.trace import current_trace
 from fuser_dist.torch.dtensors import mesh_of, nearest_dtensor
 from fuser_dist.torch.layer import call_with_autograd, summed, whole
 from fuser_dist.torch.tensors import backend_device
 
-_STRUCTURE = "structure"
+_STRUCTURE, _RECORDS = "structure", "autograd records"
 
 
 def _theirs(array: ShardedArray, arguments: Sequence[Any]) -> Any:
@@ -37,6 +38,7 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
         leaves = {k: x.value if isinstance(x, Static) else x for k, x in (varied | fixed).items()}
         positions = itertools.count()
         given = trees.unflatten(leaves[_STRUCTURE], lambda _: leaves[next(positions)])
+        current_trace().refuses_parameters = leaves[_RECORDS]
         return jitted.inline(*given["args"], **given["kwargs"]), None
 
     of_leaves.__name__ = getattr(f, "__name__", "function")
@@ -49,7 +51,7 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
         leaves: list[Any] = []
         structure = trees.flatten({"args": args, "kwargs": kwargs}, leaves.append)
         varied: dict[Any, Any] = {}
-        fixed: dict[Any, Any] = {_STRUCTURE: Static(structure)}
+        fixed: dict[Any, Any] = {_STRUCTURE: Static(structure), _RECORDS: torch.is_grad_enabled()}
         for i, leaf in enumerate(map(summed, leaves)):
             varies = torch.is_grad_enabled() and torch.is_tensor(leaf) and leaf.requires_grad
             (varied if varies else fixed)[i] = leaf

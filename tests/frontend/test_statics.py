@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import UserDict, deque
 from dataclasses import dataclass, field
 from decimal import Decimal
 
@@ -32,6 +33,14 @@ class Equal:
         return hash(self.value)
 
 
+class Tagged(tuple):
+    @classmethod
+    def of(cls, tag):
+        own = cls(())
+        own.tag = tag
+        return own
+
+
 PAIRS = [(1.0, 1), (1, True), (0.0, -0.0), (np.float32(0), np.float32(-0.0)), (0j, -0j)]
 PAIRS += [(np.float32(1), np.float64(1)), (Decimal("1.0"), Decimal("1.00"))]
 HOLDERS = {
@@ -39,6 +48,7 @@ HOLDERS = {
     "dataclass": (lambda x: Frozen((Frozen(x),)), lambda x: x.value[0].value),
     "field that is not compared": (lambda x: Frozen(0, x), lambda x: x.unseen),
     "class with __eq__": (Equal, lambda x: x.value),
+    "attribute of a tuple": (Tagged.of, lambda x: x.tag),
     "frozenset": (lambda x: frozenset([x]), lambda x: next(iter(x))),
     "key": (lambda x: {x: 0}, lambda x: next(iter(x))),
 }
@@ -98,6 +108,42 @@ def test_a_method_sees_its_objects_new_state(bind):
     assert results() == {6}
     layer.table *= 5
     assert results() == {30} and layer.traces == 4
+
+
+def test_state_in_a_class_or_in_any_container():
+    class Base:
+        by = 1
+
+        @classmethod
+        def of_class(cls, x):
+            return x * cls.by
+
+    class Settings(dict):
+        pass
+
+    class Own(Base):
+        def __init__(self):
+            self.recent, self.table, self.settings = deque([1]), UserDict(by=1), Settings()
+            self.settings.by = 1
+
+        def forward(self, x):
+            return x * self.by * self.recent[-1] * self.table["by"] * self.settings.by
+
+    own = Own()
+    fs = fuser.jit(own.forward), fuser.jit(Own.of_class)
+
+    def results():
+        return [f(ONES).gather()[0] for f in fs]
+
+    assert results() == [1, 1]
+    Base.by = 2
+    assert results() == [2, 2]
+    own.recent.append(3)
+    assert results() == [6, 2]
+    own.table["by"] = 5
+    assert results() == [30, 2]
+    own.settings.by = 7
+    assert results() == [210, 2]
 
 
 def test_an_attribute_that_is_read_without_being_named():

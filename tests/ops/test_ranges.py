@@ -17,6 +17,10 @@ STORES = {
     "clip": lambda x, n: ops.clip(x, n),
     "full_like": ops.full_like,
     "pad": lambda x, n: ops.pad(x, 1, n),
+    "set": lambda x, n: x.at[0].set(n),
+    "set under a mask": lambda x, n: x.at[x > 0].set(n),
+    "asarray": lambda x, n: ops.asarray([0, n], x.dtype),
+    "linspace": lambda x, n: ops.linspace(0, n, 3, dtype=x.dtype),
     "scatter": lambda x, n: ops.scatter(x, np.array([0]), n, 0),
 }
 
@@ -82,6 +86,11 @@ def test_a_kernel_reports_the_value(monkeypatch):
         lambda x: ops.var(x, correction=10**400),
         lambda x: ops.attention(x[None], x[None], x[None], scale=10**400),
         lambda x: ops.concat(3),
+        lambda x: ops.arange(126, 129, dtype=np.int8),
+        lambda x: ops.linspace(0, 1000, 2, endpoint=False, dtype=np.int8),
+        lambda x: ops.repeat(x, [1, 1, 10**30], 1),
+        lambda x: ops.conv(x[None], x[None], stride=10**30),
+        lambda x: x.round(400),
         lambda x: ops.dynamic_slice(x, 0, (1, 1)),
         lambda x: ops.layer_norm(x, eps=10**400),
     ],

@@ -131,8 +131,20 @@ def test_a_tensor_that_only_notes_its_sign():
         assert layer(x).tolist() == double(x).gather().tolist() == (2 * x).tolist()
 
 
+def test_a_parameter_that_is_closed_over():
+    weight, x = leaf(2), leaf(2)
+    layer = function(lambda x: x * weight)
+    with torch.no_grad():
+        assert_close(layer(x), x * weight)
+    for given in (x, x.detach()):
+        with pytest.raises(fuser.TraceError, match="closes over a tensor that requires a gradient"):
+            layer(given)
+
+
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
 def test_a_tensor_without_dense_data():
-    for x in (torch.eye(2).to_sparse(), torch.eye(2, device="meta")):
+    masked = torch.masked.masked_tensor(torch.eye(2), torch.eye(2) > 0)
+    for x in (torch.eye(2).to_sparse(), torch.eye(2, device="meta"), masked):
         for call in (function(ops.sum), fuser.jit(ops.sum), lambda x: fuser.shard(x, line(1))):
             with pytest.raises(fuser.ShapeError, match=r"no dense array|has no data"):
                 call(x)
