@@ -49,7 +49,13 @@ class Workers(NamedTuple):
     dtype: DType = INT32
 
 
-Argument: TypeAlias = Pointer | TensorMap | Number | Constant | Report | Workers
+class Peers(NamedTuple):
+    """The `PeerWords` of this rank in `group`, or else in the group of the kernel's meeting."""
+
+    group: tuple[int, ...] = ()
+
+
+Argument: TypeAlias = Pointer | TensorMap | Number | Constant | Report | Workers | Peers
 
 
 @dataclass(frozen=True, eq=False)

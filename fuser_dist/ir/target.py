@@ -36,6 +36,7 @@ class Rates:
     network_seconds: float = 30e-6
     transfer_share: float = 16 / 132  # of the multiprocessors, while a transfer runs
     peer: bool = False  # whether collectives within a node may go through peer memory
+    forces_peer: bool = False  # and all do that can, even at a loss. No file holds this.
 
     @property
     def fp8_flops(self) -> float:
@@ -47,7 +48,8 @@ class Rates:
         return self.half_flops / 2
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps({"version": RATES_VERSION} | asdict(self), indent=2) + "\n")
+        entries = {name: value for name, value in asdict(self).items() if name != "forces_peer"}
+        path.write_text(json.dumps({"version": RATES_VERSION} | entries, indent=2) + "\n")
 
 
 _changes: ContextVar[Mapping[str, Any] | None] = ContextVar("changes of the rates", default=None)
@@ -102,7 +104,7 @@ def _parsed(content: bytes) -> Rates:
         raise ValueError(
             f"expected a target of version 1 or {RATES_VERSION}, got version {version!r}"
         )
-    types = {own.name: own.type for own in fields(Rates)}
+    types = {own.name: own.type for own in fields(Rates) if own.name != "forces_peer"}
     for name, value in given.items():
         if name not in types:
             raise ValueError(f"unknown entry {name!r}; the entries are {', '.join(types)}")

@@ -8,12 +8,15 @@ from typing import NamedTuple
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.layout import Layout
 
+PEER_SLOT = -1  # it follows all others
+
 
 class Role(Enum):
     INPUT = "input"
     RESULT = "result"
     TEMPORARY = "temporary"
     CONSTANT = "constant"
+    PEER = "peer"  # in the arena that all plans share, and that other ranks can reach
 
 
 @dataclass(eq=False)

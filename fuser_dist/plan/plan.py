@@ -47,11 +47,16 @@ class RankPlan:
     names: tuple[str, ...] = ()  # of the inputs
     loops: tuple[Loop, ...] = ()  # with microbatches, they hold all the steps
 
-    def replay(self, slots: Sequence[int]) -> Iterator[tuple[Step, Sequence[int]]]:
-        """The steps as they run, each with the addresses of all slots. `slots` lacks the rings."""
+    def replay(
+        self, slots: Sequence[int], peer_base: int = 0
+    ) -> Iterator[tuple[Step, Sequence[int]]]:
+        """The steps as they run, each with the addresses of all slots.
+
+        `slots` lacks the rings, and this rank's peer memory.
+        """
         for steps, microbatch in self._order:
             turned = [slots[r.slot] + microbatch % r.depth * r.stride for r in self.memory.rings]
-            own = (*slots, *turned)
+            own = (*slots, *turned, peer_base)
             for step in steps:
                 yield step, own
 
@@ -67,6 +72,11 @@ class RankPlan:
     def can_fail(self) -> bool:
         """Whether any rank checks indices or values. All ranks give the same answer."""
         return any(node.op.can_fail for node in self.program.nodes)
+
+    @cached_property
+    def meets(self) -> bool:
+        """Whether any rank may use peer memory. All ranks give the same answer."""
+        return any(getattr(node.op, "meeting", "") for node in self.program.nodes)
 
     def collective_of(self, start: Start) -> CollectiveSummary:
         """The entry of `collectives`, by identity, to which a transfer belongs."""

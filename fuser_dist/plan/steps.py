@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fuser_dist.codegen.launch import Launch
 from fuser_dist.codegen.segment import Segment
@@ -10,6 +10,24 @@ from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Kind, Node
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.transfer import Transfer
+
+
+class Meeting(NamedTuple):
+    """A transfer that a kernel makes itself, by reading the other members' windows.
+
+    They read this rank's `window` only while the kernel runs. If the `source` lies elsewhere, the
+    kernel first copies it there.
+    """
+
+    transfer: Transfer
+    source: Place
+    result: Place
+    window: Place
+    order: str = "beside"  # the transfer comes "before" the kernel's work, "beside" or "after" it
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self.source, self.result, self.window
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +46,7 @@ class Kernel:
     scratch: tuple[Place, ...] = ()
     spare_multiprocessors: int = 0  # that it should leave to a transfer which runs beside it
     reasons: tuple[str, ...] = ()  # why a product is generated, or why not
+    meeting: Meeting | None = None  # its places come last, and the launch counts them from the end
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -76,7 +95,9 @@ class Kernel:
 
     @property
     def places(self) -> tuple[Place, ...]:
-        return self.reads + self.writes + self.scratch
+        return (
+            self.reads + self.writes + self.scratch + (self.meeting.places if self.meeting else ())
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +106,9 @@ class Start:
 
     A handover between the stages of a pipeline has a stream of its own, where it can wait for the
     other stage without holding up this one's collectives.
+
+    On a GPU, a transfer with a `meeting` is made by the kernel next to it. Its `Start` and its
+    `Wait` then only mark its place.
     """
 
     transfer: Transfer

@@ -25,6 +25,7 @@ class Transfer(Op):
     combine: str = "sum"
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
+    meeting: str = field(default="", repr=False)  # as `Collective.meeting`
     origin: Node | None = field(default=None, repr=False, compare=False)  # in the global program
 
     @property
