@@ -13,6 +13,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,12 +28,14 @@ from fuser_dist.collectives.launcher import (
     load_mpi,
 )
 from fuser_dist.collectives.network import timeout_seconds
-from fuser_dist.ir.target import Rates, current_rates
+from fuser_dist.frontend.session import current_session
+from fuser_dist.ir.target import Rates, current_rates, peer_setting
 from fuser_dist.runtime import kernel_cache
 from fuser_dist.runtime.choice import backend_name
 from fuser_dist.runtime.nans import check_setting
 
 _GPU_FIX = "install the extra cu13 (driver 580 or later) or cu12"
+_PEER = "peer memory"
 _TRIAL_SECONDS = 120
 # Two ranks that last a moment harm nothing, as root or on one core.
 _TRIAL_SETTINGS = OPEN_MPI_LEEWAY | {"FUSER_DIST_TIMEOUT": str(_TRIAL_SECONDS / 2)}
@@ -59,6 +62,7 @@ def run(_: argparse.Namespace) -> int:
             findings = _of_all_ranks(findings)
             if not _failed(findings):
                 findings.append(Finding("ok", "collective", collective()))
+                findings += peer_memory()
             if world().rank > 0:
                 return _failed(findings)
     print("".join(f"{v:5} {subject:13} {detail}\n" for v, subject, detail in findings), end="")
@@ -111,7 +115,7 @@ def _backend() -> str:
 
 
 def _settings() -> str:
-    rates = "default" if current_rates() == Rates() else "calibrated"
+    rates = "default" if replace(current_rates(), peer=False) == Rates() else "calibrated"
     checks = {"1": ", replicas checked", "nan": ", NaNs traced"}.get(check_setting(), "")
     return f"backend {_backend()}, timeout {timeout_seconds():g} s, {rates} rates{checks}"
 
@@ -210,13 +214,16 @@ def _launchers() -> Iterator[Finding]:
     found = {os.path.dirname(p): p for p in map(shutil.which, ("mpirun", "mpiexec")) if p}
     beside = shutil.which("mpiexec", path=os.path.dirname(sys.executable))
     for launcher in list(found.values()) or ([beside] if beside else []):
-        yield _check("collective", partial(_trial, launcher))
+        more: list[Finding] = []
+        yield _check("collective", partial(_trial, launcher, more))
+        yield from more
     if not found:
         fix = f"use {beside}" if beside else "install Open MPI, MPICH or the extra mpich"
         yield Finding("note" if beside else "FAIL", "launcher", f"no mpiexec on the PATH; {fix}")
 
 
-def _trial(launcher: str) -> str:
+def _trial(launcher: str, more: list[Finding]) -> str:
+    """Adds what the ranks found of peer memory to `more`."""
     with subprocess.Popen(
         [launcher, "-n", "2", sys.executable, "-m", __name__],
         env=os.environ | _TRIAL_SETTINGS,
@@ -232,6 +239,8 @@ def _trial(launcher: str) -> str:
             job.terminate()  # unlike a kill, this lets the launcher end its ranks
             raise fuser.BackendError(f"{launcher} gave no result in {_TRIAL_SECONDS} s") from None
     if not job.returncode and (result := re.search(r"a sum over 2 ranks .*", output)):
+        if peers := re.search(f"(ok|note) {_PEER} (.*)", output):
+            more.append(Finding(peers[1], _PEER, peers[2]))
         return f"{result[0]}, started by {launcher}"
     cause = re.search(r"Error: (.*?)(?: \(at .*\))?$", output, re.MULTILINE)
     said = cause[1] if cause else " ".join(output.split())[:300] or "it joined no 2 ranks"
@@ -247,5 +256,17 @@ def collective() -> str:
     return f"a sum over {size} ranks is right on {_backend()}"
 
 
+def peer_memory() -> list[Finding]:
+    """All ranks ask together. Without GPUs there is nothing to find."""
+    if _backend() != "cuda":
+        return []
+    if obstacle := current_session().peer_obstacle():
+        return [Finding("note", _PEER, f"{obstacle}; so collectives use NCCL")]
+    cause = "the target" if peer_setting() is None else "FUSER_DIST_PEER"
+    state = f"{cause} turns it {'on' if current_rates().peer else 'off'}"
+    return [Finding("ok", _PEER, f"ranks can write to each other's GPUs, and {state}")]
+
+
 if __name__ == "__main__":
-    os.write(1, f"{collective()}\n".encode())
+    lines = [collective(), *map(" ".join, peer_memory())]
+    os.write(1, "".join(f"{line}\n" for line in lines).encode())

@@ -104,6 +104,11 @@ class Communicator:
         if self.watchdog:
             self.watchdog.polls.append(poll)
 
+    def before_failing(self, prepare: Callable[[], None]) -> None:
+        """Whichever thread ends the job for a fault first calls `prepare`, which must not wait."""
+        if isinstance(self.network, ProcessNetwork):
+            self.network.job.before_end.append(prepare)
+
     def abandon_call(self, error: BaseException) -> None:
         """Notes that `error` broke off a call, in which the other ranks may still need this one."""
         # A disagreement comes before all transfers, and a bad index is raised after them.

@@ -144,6 +144,7 @@ class Job:
     def __init__(self, rank: int, abort: Callable[[int], None]) -> None:
         self._rank, self._abort = rank, abort
         self._stderr = os.dup(2)  # a test runner or a logger may redirect the stream later
+        self.before_end: list[Callable[[], None]] = []
 
     def say(self, message: str) -> None:
         text = f"fuser_dist: {message.rstrip()}\n".encode(errors="replace")
@@ -164,6 +165,8 @@ class Job:
                 sys.stdout.flush()
             self.say(message)
             time.sleep(0.1)  # a launcher drops the output that it has not yet passed on
+            for prepare in self.before_end:
+                prepare()
             self._abort(status)
         finally:
             exit_process(status)

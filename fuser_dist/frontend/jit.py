@@ -90,7 +90,8 @@ class Jitted:
         objects = arguments.objects + self.objects
         if found is None or (objects and not known.is_current(key, objects)):
             del found  # so that an outdated plan lets go of its arrays
-            made: T = known.add(key, objects, lambda: make(arguments))
+            with arguments.session.planning():
+                made: T = known.add(key, objects, lambda: make(arguments))
             if len(known) > MOST_SIGNATURES:
                 known.drop(next(iter(known)))
             return made

@@ -1,14 +1,17 @@
 """`Session`: one rank's backend and its compiled functions."""
 
 import os
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from fuser_dist.collectives.communicator import Communicator
+from fuser_dist.collectives.communicator import CALL, Communicator, Intent
 from fuser_dist.collectives.communicator import world as _world
-from fuser_dist.errors import ShardingError
+from fuser_dist.errors import ShardingError, user_line, warn
+from fuser_dist.ir.target import choosing_peer, current_rates
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.runtime.choice import backend_name, open_backend
+from fuser_dist.runtime.nans import check_setting
 
 
 class Session:
@@ -18,6 +21,28 @@ class Session:
         world.before_exit.append(self.backend.synchronize)
         self.compiled: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # a `PlanCache` each
         self.pullbacks: WeakSet[Any] = WeakSet()
+        self._obstacles: dict[int, str | None] = {}  # by the number of ranks on a node
+        self._has_warned = False
+
+    def peer_obstacle(self) -> str | None:
+        """Opens peer memory, or says why it cannot. All ranks must first ask at the same point."""
+        node_ranks = current_rates().node_ranks
+        if node_ranks not in self._obstacles:
+            facts = {CALL: "the set-up of peer memory (FUSER_DIST_PEER)"}
+            facts |= {"the backend": self.backend.target.backend, "node_ranks": str(node_ranks)}
+            self.world.agree(Intent(facts))()
+            self._obstacles[node_ranks] = self.backend.open_peers(node_ranks)
+        return self._obstacles[node_ranks]
+
+    def planning(self) -> AbstractContextManager[None]:
+        """Plans made in this block use peer memory only if it is wanted and all ranks have it."""
+        # The search for NaNs reads a kernel's operands, so they must have arrived before it.
+        wanted = self.world.size > 1 and current_rates().peer and check_setting() != "nan"
+        obstacle = self.peer_obstacle() if wanted else None
+        if obstacle and not self._has_warned and self.world.rank == 0:
+            self._has_warned = True
+            warn(f"collectives run without peer memory: {obstacle}", user_line())
+        return choosing_peer(wanted and not obstacle)
 
     def check_mesh(self, mesh: DeviceMesh | None, what: str) -> None:
         if mesh is not None and mesh.last_rank >= self.world.size:

@@ -9,6 +9,7 @@ from typing import Any
 from fuser_dist.errors import FuserError, public
 from fuser_dist.frontend.session import current_session
 from fuser_dist.plan.timeline import transfer_seconds
+from fuser_dist.runtime.backend import PeerLinks
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,20 @@ def benchmark(run: Callable[[], Any], runs: int = 20, warmup: int = 3) -> Timing
     return Timing(session.world.allgather(times[warmup:]))
 
 
-def emulate_links() -> None:
+def emulate_links(late: float = 0.0) -> None:
     """Under `testing.as_rank`, gives each transfer of the functions compiled from now on the time
-    that the cost model gives it. On a GPU it is a kernel that holds 16 multiprocessors."""
+    that the cost model gives it. On a GPU it is a kernel that holds 16 multiprocessors.
+
+    Kernels that use peer memory hold back each piece instead, one other rank's by `late` seconds
+    more.
+    """
     session = current_session()
     if not session.world.alone:
         raise FuserError("links can be emulated only for a rank that runs alone")
     rates = session.backend.target.rates
     session.backend.link_seconds = partial(transfer_seconds, rates=rates)
+    numbers = rates.link_seconds * 1e9, rates.link_bytes / 1e6, late * 1e9
+    session.backend.peer_links = PeerLinks(*map(round, numbers))
 
 
 def synchronize() -> None:

@@ -65,13 +65,28 @@ class Executable(Protocol):
         """
 
 
+class PeerLinks(NamedTuple):
+    """The links that kernels emulate for a rank alone. Zeros mean none."""
+
+    latency_ns: int = 0
+    bytes_per_us: int = 0
+    late_ns: int = 0  # by which one other rank is late
+
+
 class Backend(Protocol):
     target: Target
     link_seconds: Callable[[Transfer, int], float] | None  # to emulate links for a rank alone
+    peer_links: PeerLinks
 
     @property
     def is_shared(self) -> bool:
         """Whether any ranks use the same GPU. All ranks must first ask at the same point."""
+
+    def open_peers(self, node_ranks: int) -> str | None:
+        """Opens peer memory, or says why not. All ranks call it together, and get one answer."""
+
+    def stall(self, seconds: float) -> None:
+        """Makes the work that follows late by so much."""
 
     def upload(self, array: np.ndarray) -> Block:
         """A dense copy."""

@@ -24,7 +24,7 @@ from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start, Step, Wait
 from fuser_dist.plan.timeline import transfer_bytes
 from fuser_dist.plan.transfer import Transfer
-from fuser_dist.runtime.backend import Block, Executable, Lent
+from fuser_dist.runtime.backend import Block, Executable, Lent, PeerLinks
 from fuser_dist.runtime.evaluation import evaluate
 from fuser_dist.runtime.foreign import on_host
 from fuser_dist.runtime.nans import NanSearch, check_setting
@@ -47,13 +47,19 @@ class _Memory(ctypes.Array[ctypes.c_char]):
 
 
 class CpuBackend:
-    is_shared = False
+    is_shared, peer_links = False, PeerLinks()
 
     def __init__(self, world: Communicator) -> None:
         self.world, self.target = world, Target("cpu")
         # With this, transfers that are left out still take the seconds it gives for their bytes.
         self.link_seconds: Callable[[Transfer, int], float] | None = None
         self.recording: list[tuple[Step, float, float]] | None = None
+
+    def open_peers(self, node_ranks: int) -> None:
+        """Messages stand in for peer memory."""
+
+    def stall(self, seconds: float) -> None:
+        time.sleep(seconds)
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         memory = np.empty(nbytes, np.uint8)

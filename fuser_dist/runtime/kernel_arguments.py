@@ -1,11 +1,11 @@
 """The arguments of a generated kernel, as 64-bit words."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuser_dist.codegen.launch import Constant, Number, Pointer, Report, TensorMap
+from fuser_dist.codegen.launch import Constant, Number, Peers, Pointer, Report, TensorMap
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.nodes import Node
 from fuser_dist.plan.steps import Kernel
@@ -21,8 +21,16 @@ def _word(value: Any, dtype: DType) -> int:
     return int.from_bytes(np.array(value).astype(dtype).tobytes(), "little", signed=True)
 
 
-def bind(kernel: Kernel, workers: int, report: Callable[[Node], list[int]]) -> Bound:
-    """`report` gives the address for bad indices, and the number of the node that checks them."""
+def bind(
+    kernel: Kernel,
+    workers: int,
+    report: Callable[[Node], list[int]],
+    peers: Callable[[Sequence[int]], list[int]] | None = None,
+) -> Bound:
+    """`report` gives the address for bad indices, and the number of the node that checks them.
+
+    `peers` gives the `PeerWords` of a group.
+    """
     assert kernel.launch is not None
     bound, count = Bound([], [], []), 0
     for argument in kernel.launch.arguments:
@@ -38,6 +46,9 @@ def bind(kernel: Kernel, workers: int, report: Callable[[Node], list[int]]) -> B
             words = [_word(kernel.nodes[argument.node].op.value, argument.dtype)]  # type: ignore[attr-defined]
         elif isinstance(argument, Report):
             words = report(kernel.nodes[argument.node])
+        elif isinstance(argument, Peers):
+            assert peers is not None and kernel.meeting is not None
+            words = peers(argument.group or kernel.meeting.transfer.group)
         else:
             words = [argument.value if isinstance(argument, Number) else workers]
         bound.arguments.append(words)

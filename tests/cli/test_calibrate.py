@@ -12,9 +12,8 @@ pytestmark = pytest.mark.usefixtures("on_the_host")
 
 
 def unmeasured(rates):
-    return {name for name, value in asdict(rates).items() if value == getattr(Rates(), name)} - {
-        "peer"
-    }
+    same = {name for name, value in asdict(rates).items() if value == getattr(Rates(), name)}
+    return same - {"peer", "forces_peer"}
 
 
 def test_one_node_writes_a_target_that_planning_takes(tmp_path, monkeypatch):

@@ -95,6 +95,9 @@ class CudaBackend(Gpu):
     def load(self, plan: RankPlan, intent: Intent, number_inputs: Sequence[int]) -> Executable:
         return CudaExecutable(self, plan, intent, number_inputs)
 
+    def stall(self, seconds: float) -> None:
+        self._occupier(current_stream().ptr, 2, seconds)
+
     def measure(self, run: Callable[[], Any], ready: Callable[[], Any]) -> float:
         return self._stopwatch.measure(run, ready)
 

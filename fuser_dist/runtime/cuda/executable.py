@@ -74,6 +74,7 @@ class CudaExecutable:
             if node.op.can_fail:  # another rank may report one that this rank never runs
                 gpu.reports.argument(node)
         self.communicates = bool(plan.collectives) or self.shares_reports  # as all ranks see it
+        self._peer_base = gpu.peers.base if plan.meets else 0
         self.transport: Transport | None = None
         self.link_seconds = gpu.link_seconds
         self._only = (
@@ -105,7 +106,7 @@ class CudaExecutable:
                     calls[kernel] = gpu.libraries.prepare(kernel, gpu.array)
                 else:
                     own = function(kernel.launch), gpu.target, workers, gpu.reports.argument
-                    calls[kernel] = call = GeneratedCall(kernel, *own)
+                    calls[kernel] = call = GeneratedCall(kernel, *own, gpu.peer_words)
                     workers = call.workers
         return calls
 
@@ -197,11 +198,14 @@ class CudaExecutable:
             moves = (node.op for node in self.plan.program.nodes)
             exchanges = any(isinstance(op, Communicating) and op.is_between_pairs for op in moves)
             starts = [step for step in self.plan.steps if isinstance(step, Start)]
+            starts = [start for start in starts if not start.transfer.meeting]
             groups = groups_of(starts, exchanges or self.shares_reports, gpu.world.size)
             self.transport = gpu.connected(groups, self.link_seconds)
         if overwriting:
             overwriting()
         gpu.reports.are_due |= self.checks
+        if self._peer_base:
+            gpu.peers.take_turn(stream)
         # NCCL connects two ranks when a collective first needs it.
         with gpu.world.waiting("NCCL to connect") if transport is None else nullcontext():
             self._run(slots, stream, choice)
@@ -233,11 +237,13 @@ class CudaExecutable:
         nans = (
             NanSearch(gpu.world.rank, lambda p: self._read(slots, p)) if self.seeks_nans else None
         )
-        for step, slots in self.plan.replay(addresses):
+        for step, slots in self.plan.replay(addresses, self._peer_base):
             with _blaming(step):
                 if isinstance(step, Kernel):
                     with gpu.spanning(step, stream), nans.around(step) if nans else nullcontext():
                         self.calls[step](slots, workspace, stream.ptr)
+                elif (step if isinstance(step, Start) else step.start).transfer.meeting:
+                    continue  # a kernel makes it
                 elif isinstance(step, Start):
                     assert self.transport is not None
                     side = gpu.handover_stream if step.is_handover else gpu.transfer_stream

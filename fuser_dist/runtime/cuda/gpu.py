@@ -15,11 +15,12 @@ from fuser_dist.errors import BackendError, FuserError
 from fuser_dist.ir.dtypes import FLOAT8S, UINT8
 from fuser_dist.ir.target import Target
 from fuser_dist.plan.steps import Kernel, Step, step_name
-from fuser_dist.runtime.backend import Block
+from fuser_dist.runtime.backend import Block, PeerLinks
 from fuser_dist.runtime.cpu import array_at
 from fuser_dist.runtime.cuda.driver import call
 from fuser_dist.runtime.cuda.kernels import Functions
 from fuser_dist.runtime.cuda.libraries import Libraries
+from fuser_dist.runtime.cuda.peer_memory import PeerMemory
 from fuser_dist.runtime.cuda.reports import Reports
 from fuser_dist.runtime.cuda.stopwatch import Occupier
 from fuser_dist.runtime.cuda.streams import Streams, current_stream, is_capturing
@@ -56,6 +57,7 @@ class Gpu:
         self.capture_stream = cupy.cuda.Stream(non_blocking=True)
         self.launching = threading.Lock()  # plans share streams, handles and descriptors
         self.link_seconds: LinkSeconds | None = None
+        self.peer_links = PeerLinks()
         self.recording: list[tuple[Step, Any, Any]] | None = None
 
         self.reports, self.streams = Reports(world.size), Streams()
@@ -68,6 +70,16 @@ class Gpu:
         place = [self._facts[name] for name in ("pciDomainID", "pciBusID", "pciDeviceID")]
         gpus = self.world.network.allgather((uuid, *place))
         return len(set(gpus)) < len(gpus)
+
+    @cached_property
+    def peers(self) -> PeerMemory:
+        return PeerMemory(self.world, self.target.arch)
+
+    def open_peers(self, node_ranks: int) -> str | None:
+        return self.peers.open(node_ranks)
+
+    def peer_words(self, group: Sequence[int]) -> list[int]:
+        return self.peers.words(group, self.peer_links)
 
     @cached_property
     def _occupier(self) -> Occupier:

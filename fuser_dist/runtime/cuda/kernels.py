@@ -60,6 +60,7 @@ class GeneratedCall:
         target: Target,
         workers_before: int,
         report: Callable[[Node], list[int]],
+        peers: Callable[[Sequence[int]], list[int]],
     ) -> None:
         launch = kernel.launch
         assert launch is not None
@@ -70,7 +71,7 @@ class GeneratedCall:
             )
             fitting -= math.ceil(fitting * kernel.spare_multiprocessors / target.multiprocessors)
             self.workers = max(1, min(self.workers, fitting))
-        arguments, pointers, maps = bind(kernel, workers_before, report)
+        arguments, pointers, maps = bind(kernel, workers_before, report, peers)
         grid = self.workers * launch.cluster, launch.grid[1]
         self._launcher = Launcher(function, grid, launch.block, arguments)
         buffers = [place.buffer for place in kernel.places]
