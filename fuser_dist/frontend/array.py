@@ -29,6 +29,7 @@ class Storage:
     donated_at = ""
     writable = True
     is_plain = False  # whether it is that of a plain array, given as an argument
+    is_wrapped = False  # whether `from_local` was given it, so that it may be given again
     tensors: tuple[Callable[[], Any], ...] = ()  # each gives one of PyTorch's on it, or None
 
     def __init__(self, session: Session, owner: Any, base: int, stream: Any) -> None:

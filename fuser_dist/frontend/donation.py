@@ -7,6 +7,8 @@ from fuser_dist.errors import TraceError
 from fuser_dist.frontend.array import ShardedArray, Storage, stored
 from fuser_dist.frontend.session import Session
 
+Span = tuple[int, int]  # an array's first address, and the one past its end
+
 
 def prepare_donation(values: list[Any], donated: Sequence[int], names: Sequence[str]) -> None:
     """Checks that nothing else in the call reads that memory, and swaps plain arrays for copies.
@@ -35,11 +37,19 @@ def donate(session: Session, values: Sequence[Any], donated: Sequence[int], line
         arrays += [read for pullback in list(session.pullbacks) for read in pullback.reads]
         for kept, _ in _overlaps(arrays, set(range(len(donated)))):
             arrays[kept].storage.donated_at = line
+    wrapped = [_span(values[i]) for i in donated if values[i].storage.is_wrapped]
+    if wrapped:  # an earlier donation may have given the same memory to a result
+        heirs = list(session.heirs.items())
+        for kept, _ in _meeting(wrapped + [span for _, span in heirs], set(range(len(wrapped)))):
+            heirs[kept - len(wrapped)][0].donated_at = line
+            session.heirs.pop(heirs[kept - len(wrapped)][0], None)
     inherited: list[Storage | None] = [None] * len(values)
     for i in donated:
         old = values[i].storage
         inherited[i] = new = Storage(session, old.owner, old.base, old.stream)
         old.donated_at, old.owner, new.tensors = line, None, old.tensors
+        if old.is_wrapped or old in session.heirs:
+            session.heirs[new] = session.heirs.pop(old, None) or _span(values[i])
         if old.tensors:
             _tell_autograd([tensor for known in old.tensors if (tensor := known()) is not None])
     return inherited
@@ -51,16 +61,23 @@ def _tell_autograd(tensors: Sequence[Any]) -> None:
     torch.autograd.graph.increment_version([t for t in tensors if not t.is_inference()])
 
 
+def _span(array: ShardedArray) -> Span:
+    low, high = array.type.byte_span(array.storage.session.world.rank)
+    return array.storage.base + low, array.storage.base + high
+
+
 def _overlaps(values: Sequence[Any], donated: set[int]) -> Iterator[tuple[int, int]]:
     """The positions of each array and of a donated one whose memory it meets."""
-    spans = []
-    for i, value in enumerate(values):
-        if type(value) is ShardedArray and not value.storage.donated_at:
-            storage = value.storage
-            low, high = value.type.byte_span(storage.session.world.rank)
-            spans += [(storage.base + low, storage.base + high, i)] if low < high else []
+    spans = [
+        _span(value) if type(value) is ShardedArray and not value.storage.donated_at else (0, 0)
+        for value in values
+    ]
+    return _meeting(spans, donated)
+
+
+def _meeting(spans: Sequence[Span], donated: set[int]) -> Iterator[tuple[int, int]]:
     begun: list[tuple[int, int]] = []  # the ends and positions of the spans that reach this far
-    for low, high, i in sorted(spans):
+    for low, high, i in sorted((*span, i) for i, span in enumerate(spans) if span[0] < span[1]):
         begun = [own for own in begun if own[0] > low]
         for _, other in begun:
             if i in donated or other in donated:

@@ -43,6 +43,8 @@ class Session:
             self._has_warned = True
             warn(f"collectives run without peer memory: {obstacle}", user_line())
         return choosing_peer(wanted and not obstacle)
+        # The storage of each result that took over the memory of `from_local`, and its addresses.
+        self.heirs: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
 
     def check_mesh(self, mesh: DeviceMesh | None, what: str) -> None:
         if mesh is not None and mesh.last_rank >= self.world.size:

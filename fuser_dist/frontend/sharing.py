@@ -79,6 +79,7 @@ def from_local(
             f"shape {sharding.local_shape(rank)}, but local has {None if local is None else have}"
         )
     array = _wrapped(session, block, sharding, spec)
+    array.storage.is_wrapped = True
     if is_tensor(local) and block.base <= local.data_ptr() < block.base + VECTOR_BYTES:
         array.storage.share_with(local, is_source=True)
     return array

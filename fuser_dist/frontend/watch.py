@@ -23,7 +23,8 @@ _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astupl
 _SEQUENCES = (tuple, list, set, frozenset, deque, UserList, bytearray)
 _MAPPINGS = (dict, UserDict, ChainMap, types.MappingProxyType)
 _HEAP_TYPE = 1 << 9  # among a class's flags; the attributes of other classes cannot be set
-_COMPARED_BYTES = 1 << 16  # a larger NumPy array is known by its identity alone
+_COMPARED_BYTES = 1 << 16  # of a larger NumPy array, only a sample is compared
+_SAMPLE = np.random.default_rng(0).random(256)  # its positions, as fractions of the size
 
 _ran: ContextVar[set[types.CodeType] | None] = ContextVar("code that ran", default=None)
 
@@ -103,7 +104,9 @@ class Watch:
     def _opened(self, value: Any) -> tuple[Any, list[Any] | None]:
         """What an object shows by itself, and the objects in it; or None if it is opaque."""
         if isinstance(value, np.ndarray):
-            return value.tobytes() if value.nbytes <= _COMPARED_BYTES else None, None
+            is_large = value.nbytes > _COMPARED_BYTES
+            compared = value.flat[(_SAMPLE * value.size).astype(int)] if is_large else value
+            return (value.shape, compared.tobytes()), None
         if isinstance(value, ShardedArray) or is_array(value):
             with suppress(AttributeError, RuntimeError):
                 return value._version, None  # PyTorch's count of changes in place

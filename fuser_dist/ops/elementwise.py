@@ -135,12 +135,15 @@ hypot = _smooth(
     "hypot({0}, {1})",
     lambda g, y, a, b: tuple(where(y == 0, 0, g * x / y) for x in (a, b)),
 )
-logaddexp = _smooth(
-    "logaddexp",
-    np.logaddexp,
-    "log_add_exp({0}, {1})",
-    lambda g, y, a, b: (g * sigmoid(a - b), g * sigmoid(b - a)),
-)
+
+
+def _logaddexp_gradient(g: Any, y: Any, a: Any, b: Any) -> Any:
+    """As that of `logsumexp`: two of `inf` share it, and two of `-inf` get none."""
+    lead, g = where(isinf(a) & (a == b), 0, a - b), where(y == -math.inf, 0, g)
+    return g * sigmoid(lead), g * sigmoid(-lead)
+
+
+logaddexp = _smooth("logaddexp", np.logaddexp, "log_add_exp({0}, {1})", _logaddexp_gradient)
 
 
 def _to_whole(name: str, numpy: Callable[..., Any], cuda: str) -> Function:

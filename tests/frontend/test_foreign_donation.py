@@ -42,3 +42,13 @@ def test_a_tensor_that_autograd_has_saved():
     grow(fuser.from_local(x.detach(), mesh_of(1), None))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("key", [np.s_[:], np.s_[4:]])
+def test_memory_that_is_wrapped_and_donated_twice(key):
+    x, other = (fuser.shard(np.ones(8), mesh_of(1)).local for _ in range(2))
+    first, apart = (grow(grow(fuser.from_local(own, mesh_of(1), None))) for own in (x, other))
+    assert_matches(grow(fuser.from_local(x[key], mesh_of(1), None)), np.full(8, 125)[key])
+    assert_matches(apart, np.full(8, 25))
+    with pytest.raises(fuser.TraceError, match="was donated"):
+        first.gather()

@@ -146,6 +146,14 @@ def test_state_in_a_class_or_in_any_container():
     assert results() == [210, 2]
 
 
+def test_a_large_array_that_is_updated_in_place():
+    f, own = fuser.jit(lambda own: fuser.ops.sum(own.value), "own"), Layer()
+    own.value = np.ones((300, 300)).T
+    assert f(own).item() == 90000
+    own.value -= 0.5
+    assert f(own).item() == 45000
+
+
 def test_an_attribute_that_is_read_without_being_named():
     f, holder = fuser.jit(lambda x, own, name: x * getattr(own, name), "own"), Layer()
     for holder.steps in (2, 3):

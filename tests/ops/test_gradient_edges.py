@@ -79,3 +79,9 @@ def test_values_and_gradients(name):
         right[value.isnan().reshape(len(data), -1).any(1).numpy()] = True  # it has no gradient
         wrong = sorted(set(np.argwhere(~right)[:, 0]))
         assert not wrong, "\n".join(f"at {data[i]}: {got[i]}, not {wanted[i]}" for i in wrong[:6])
+
+
+def test_logaddexp_has_the_gradient_of_logsumexp():
+    pairs = fuser.grad(lambda x: ops.sum(ops.logaddexp(x[:, 0], x[:, 1])))(PAIRS).gather()
+    rows = fuser.grad(lambda x: ops.sum(ops.logsumexp(x, 1)))(PAIRS).gather()
+    np.testing.assert_allclose(pairs, rows, atol=1e-12, equal_nan=False)
