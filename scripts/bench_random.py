@@ -1,57 +1,82 @@
 """Times random programs beside the better of PyTorch eager and torch.compile, on one GPU.
 
-Worker processes fill the compilers' caches first. With --json, a run adds its rows to those that
-the file has, so batches add up to one report.
+Worker processes compile side by side, and then time one after the other. With --json, a run adds
+its rows to those that the file has, so batches add up to one report.
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
 import statistics
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cupy
 import torch
 import torch._inductor.config
-from peers import as_torch, compiled, least_ms, wrapped
+from peers import as_torch, wrapped
 from random_cases import FIXED, Program, draw
 
 import fuser_dist as fuser
 
 REPORT_VERSION = 1
-SLOW_MS = 2  # what takes longer is timed only once
+TIMED_MS = 10  # a slow program gets only as many runs as fit into this
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "int64": 0}
+FORK = multiprocessing.get_context("fork")  # so that PyTorch is imported once
+GPU = FORK.Lock()
+
+Sides = dict[str, Callable[..., Any]]
+all_compiled: Any  # the workers' barrier
+
+
+def start_worker(barrier: Any) -> None:
+    global all_compiled
+    all_compiled = barrier
+    torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 1
+    torch._inductor.config.autotune_local_cache = False
 
 
 def program_of(options: argparse.Namespace, number: int) -> Program:
     return FIXED[number] if options.fixed else draw(options.seed, number, options.most_mb << 20)
 
 
-def runs_of(
-    program: Program, inputs: list[torch.Tensor], peers: str
-) -> dict[str, Callable[[], Any]]:
+def set_determinism(program: Program) -> None:
     torch.use_deterministic_algorithms(any(step.scatters for step in program.steps), warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False
-    runs = {"ours": partial(fuser.jit(program.function("ours")), *map(wrapped, inputs))}
+
+
+def torch_compiled(function: Callable[..., Any], inputs: list[torch.Tensor]) -> Callable[..., Any]:
+    """With default options. Its first run chooses among kernels by their times, so that waits
+    until no other worker is choosing."""
+
+    def inductor(graph: Any, examples: Any) -> Any:
+        run = torch._dynamo.lookup_backend("inductor")(graph, examples)
+        turn.enter_context(GPU)
+        return run
+
+    compiled = torch.compile(function, backend=inductor, dynamic=False, fullgraph=True)
+    with contextlib.ExitStack() as turn, torch._dynamo.config.patch(recompile_limit=256):
+        compiled(*inputs)
+        torch.cuda.synchronize()
+    return compiled
+
+
+def prepare(program: Program, peers: str) -> Sides:
+    set_determinism(program)
+    inputs, sides = program.inputs(), {"ours": fuser.jit(program.function("ours"))}
+    sides["ours"](*map(wrapped, inputs))
     if peers != "none":
-        runs["eager"] = partial(program.function("theirs"), *inputs)
+        sides["eager"] = program.function("theirs")
     if peers == "both":
-        runs["compile"] = partial(compiled(program.function("theirs")), *inputs)
-    return runs
-
-
-def fill_caches(options: argparse.Namespace, number: int) -> None:
-    """Compiles in a worker. The timing process tunes PyTorch's kernels again, undisturbed."""
-    torch._inductor.config.autotune_local_cache = False
-    program = program_of(options, number)
-    runs = runs_of(program, program.inputs(), options.peers)
-    for name in runs.keys() - {"eager"}:
-        runs[name]()
-    del runs
-    torch.cuda.empty_cache()
+        sides["compile"] = torch_compiled(program.function("theirs"), inputs)
+    fuser.synchronize()
+    return sides
 
 
 def check(program: Program, inputs: list[torch.Tensor], ours: Callable[[], Any]) -> dict[str, Any]:
@@ -67,16 +92,54 @@ def check(program: Program, inputs: list[torch.Tensor], ours: Callable[[], Any])
     return {"error": error, "wrong": not is_right}
 
 
-def measure(program: Program, options: argparse.Namespace) -> dict[str, Any]:
+def measure(program: Program, sides: Sides, options: argparse.Namespace) -> dict[str, Any]:
+    set_determinism(program)
     inputs = program.inputs()
-    runs = runs_of(program, inputs, options.peers)
+    runs = {name: partial(side, *inputs) for name, side in sides.items()}
+    runs["ours"] = partial(sides["ours"], *map(wrapped, inputs))
     row: dict[str, Any] = {"program": str(program), "bytes": inputs[0].nbytes, "ms": {}}
-    if not options.no_check:
+    if row["bytes"] <= options.check_mb << 20:
         row |= check(program, inputs, runs["ours"])
-    for name, run in runs.items():
+    for name, run in runs.items() if options.runs else ():
         first = fuser.benchmark(run, 1, 1).max_of_min_ms
-        row["ms"][name] = first if first > SLOW_MS else least_ms(run, options.runs)
+        count = min(options.runs, int(TIMED_MS / first))
+        more = [fuser.benchmark(run, count, 0).max_of_min_ms] if count else []
+        row["ms"][name] = min([first, *more])
+    if options.profile:
+        steps = fuser.profile(runs["ours"], 1, 0).steps_by_rank[0]
+        row["kernels"] = [f"{own.name} {own.end_ms - own.start_ms:.3f}" for own in steps]
     return row
+
+
+def release_memory() -> None:
+    torch.cuda.empty_cache()
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+def work(options: argparse.Namespace, numbers: list[int]) -> dict[str, dict[str, Any]]:
+    """Compiles beside the other workers. Once all have, each in turn has the GPU to itself."""
+    prepared, rows = {}, {}
+    try:
+        for number in numbers:
+            prepared[number] = prepare(program_of(options, number), options.peers)
+            release_memory()
+    finally:
+        all_compiled.wait()
+    with GPU, torch.compiler.set_stance("fail_on_recompile"):
+        for number, sides in prepared.items():
+            row = measure(program_of(options, number), sides, options)
+            rows[f"{'fixed' if options.fixed else options.seed}/{number}"] = row
+            print(f"{number:3} {line_of(row)}", flush=True)
+        release_memory()
+    return rows
+
+
+def line_of(row: dict[str, Any]) -> str:
+    words = [f"{row['program']:62} {row['bytes'] / 1e6:5.0f}"]
+    words += [f"{ms:8.4f}" for ms in row["ms"].values()]
+    words += [f"{own:6.2f}"] if (own := speedup(row)) else []
+    words += [f"WRONG by {row['error']:.1e}"] if row.get("wrong") else []
+    return " ".join([*words, ", ".join(row.get("kernels", ()))])
 
 
 def speedup(row: dict[str, Any]) -> float | None:
@@ -95,9 +158,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--only", default="", help="the programs whose name contains this")
     parser.add_argument("--peers", choices=["both", "eager", "none"], default="both")
     parser.add_argument("--workers", type=int, default=min(len(os.sched_getaffinity(0)), 16))
-    parser.add_argument("--compile-only", action="store_true", help="fill the caches and stop")
-    parser.add_argument("--no-check", action="store_true", help="leave the float64 reference out")
-    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--check-mb", type=int, default=2048, help="compare with float64 up to it")
+    parser.add_argument("--runs", type=int, default=20, help="0 only compiles and checks")
+    parser.add_argument("--profile", action="store_true", help="print our kernels' times")
     parser.add_argument("--json", type=Path)
     return parser.parse_args()
 
@@ -118,26 +181,14 @@ def main() -> None:
     chosen = [n for n in numbers if options.only in str(program_of(options, n))]
     rows = earlier_rows(options.json)
 
-    torch._inductor.config.autotune_local_cache = False
-    if options.workers and chosen:
-        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-        with multiprocessing.get_context("spawn").Pool(min(options.workers, len(chosen))) as pool:
-            pool.map(partial(fill_caches, options), chosen, chunksize=1)
-    if options.compile_only:
-        return
-    print(
-        f"{torch.cuda.get_device_name()}\n{'':70}MB, ms of ours, peers; the better peer's over ours"
-    )
-    for number in chosen:
-        row = measure(program_of(options, number), options)
-        rows[f"{'fixed' if options.fixed else options.seed}/{number}"] = row
-        times = " ".join(f"{ms:8.4f}" for ms in row["ms"].values())
-        ratio = f"{own:6.2f}" if (own := speedup(row)) else ""
-        wrong = f" WRONG by {row['error']:.1e}" if row.get("wrong") else ""
-        size = row["bytes"] / 1e6
-        print(f"{number:3} {row['program']:62} {size:5.0f} {times} {ratio}{wrong}", flush=True)
-        if options.json:
-            options.json.write_text(json.dumps({"version": REPORT_VERSION, "rows": rows}, indent=1))
+    workers = max(min(options.workers, len(chosen)), 1)
+    print(f"{'':67}MB, ms of ours, peers; the better peer's over ours", flush=True)
+    with ProcessPoolExecutor(workers, FORK, start_worker, (FORK.Barrier(workers),)) as pool:
+        for own in pool.map(partial(work, options), [chosen[i::workers] for i in range(workers)]):
+            rows |= own
+    if options.json:
+        options.json.write_text(json.dumps({"version": REPORT_VERSION, "rows": rows}, indent=1))
+    print(torch.cuda.get_device_name())
     if ratios := list(filter(None, map(speedup, rows.values()))):
         mean = statistics.geometric_mean(ratios)
         print(f"{len(ratios)} programs: geometric mean {mean:.3f}, least {min(ratios):.3f}")
