@@ -21,6 +21,8 @@ class Session:
         world.before_exit.append(self.backend.synchronize)
         self.compiled: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # a `PlanCache` each
         self.pullbacks: WeakSet[Any] = WeakSet()
+        # The storage of each result that took over the memory of `from_local`, and its addresses.
+        self.heirs: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
         self._obstacles: dict[int, str | None] = {}  # by the number of ranks on a node
         self._has_warned = False
 
@@ -43,8 +45,6 @@ class Session:
             self._has_warned = True
             warn(f"collectives run without peer memory: {obstacle}", user_line())
         return choosing_peer(wanted and not obstacle)
-        # The storage of each result that took over the memory of `from_local`, and its addresses.
-        self.heirs: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
 
     def check_mesh(self, mesh: DeviceMesh | None, what: str) -> None:
         if mesh is not None and mesh.last_rank >= self.world.size:
