@@ -5,6 +5,7 @@ from typing import Any
 
 import fuser_dist as fuser
 from fuser_dist import TensorView, ops
+from fuser_dist.models.storage import Spec, gathered, in_place, known_spec
 
 IGNORED = -100
 _MOST_LOGITS = 2**28  # of one rank, at once
@@ -12,21 +13,35 @@ _MOST_LOGITS = 2**28  # of one rank, at once
 
 def summed_loss(hidden: TensorView, head: TensorView, labels: TensorView) -> TensorView:
     """Over [batch, tokens], in the dtype of `head`. The product runs in that of `hidden`."""
-
-    def loss(hidden: TensorView, head: TensorView, labels: TensorView) -> TensorView:
-        logits = ops.linear(hidden, ops.astype(head, hidden.dtype))
-        return ops.cross_entropy(ops.astype(logits, head.dtype), labels, reduction="sum")
-
     ranks = head.mesh.size if head.mesh else 1
     needed = -(-labels.size * head.shape[0] // (ranks * _MOST_LOGITS))
     count = min(1 << (needed - 1).bit_length(), labels.shape[1])
-    return (loss if count <= 1 else _in_chunks(loss, count))(hidden, head, labels)
+    if count <= 1:
+        return _loss(ops.linear(hidden, ops.astype(head, hidden.dtype)), labels, head.dtype)
+    return _in_chunks(count, known_spec(head))(hidden, head, labels)
 
 
-def _in_chunks(loss: Callable[..., TensorView], count: int) -> Callable[..., TensorView]:
+def _loss(logits: TensorView, labels: TensorView, dtype: Any) -> TensorView:
+    return ops.cross_entropy(ops.astype(logits, dtype), labels, reduction="sum")
+
+
+def _times(matrix: TensorView) -> Callable[[TensorView, TensorView], TensorView]:
+    """`linear(hidden, head)`, given the head's values as `matrix`. So no chunk gathers them."""
+
+    def backward(kept: tuple[TensorView, ...], g: TensorView) -> tuple[TensorView, ...]:
+        hidden, head = kept
+        return g @ matrix, ops.astype(ops.einsum("btv,btd->vd", g, hidden), head.dtype)
+
+    product = fuser.custom_vjp(lambda hidden, _: ops.linear(hidden, matrix))
+    product.defvjp(lambda *given: (product(*given), given), backward)
+    return product
+
+
+def _in_chunks(count: int, spec: Spec | None) -> Callable[..., TensorView]:
     """Each chunk's gradients are made right after its loss, so no logits are kept or made again.
 
-    Token i goes to chunk i mod `count`, so a rank of a cut sequence takes each from its own.
+    Token i goes to chunk i mod `count`, so a rank of a cut sequence takes each from its own. A
+    `Stored` head is gathered once for all chunks, and the sum of their gradients travels once.
     """
 
     def forward(hidden: TensorView, head: TensorView, labels: TensorView) -> tuple[Any, Any]:
@@ -34,7 +49,9 @@ def _in_chunks(loss: Callable[..., TensorView], count: int) -> Callable[..., Ten
         extra = [(0, 0), (0, -tokens % count)]
         dealt = ops.reshape(ops.pad(hidden, [*extra, (0, 0)]), (batch, -1, count, width))
         wanted = ops.reshape(ops.pad(labels - IGNORED, extra) + IGNORED, (batch, -1, count))
-        step = fuser.value_and_grad(loss, argnums=(0, 1))
+        head = in_place(head, spec)
+        logits = _times(gathered(ops.astype(head, hidden.dtype), spec))
+        step = fuser.value_and_grad(lambda x, w, y: _loss(logits(x, w), y, w.dtype), argnums=(0, 1))
         losses, gradients = zip(
             *(step(dealt[:, :, i], head, wanted[:, :, i]) for i in range(count)), strict=True
         )

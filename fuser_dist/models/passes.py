@@ -70,13 +70,14 @@ class Pass:
         self, layer: Layer, count: int, weights: Weights, prefix: str, x: TensorView
     ) -> TensorView:
         """Runs the layers, whose weights are named `prefix`, their number, a dot and the rest."""
-        by_layer: list[dict[str, TensorView]] = [{} for _ in range(count)]
-        for name, weight in weights.items():
+        by_layer: list[dict[str, str]] = [{} for _ in range(count)]
+        for name in weights:
             if name.startswith(prefix):
                 number, _, rest = name.removeprefix(prefix).partition(".")
-                by_layer[int(number)][rest] = weight
+                by_layer[int(number)][rest] = name
         x = self.settled(x)
-        for i, own in enumerate(by_layer):
+        for i, names in enumerate(by_layer):
+            own = {rest: weights[name] for rest, name in names.items()}
             like = next(iter(own.values()))
             x, load = self._run(layer, i, own, self.moved(x, like), self._on(like))
             if load and self.load:

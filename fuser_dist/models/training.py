@@ -1,5 +1,6 @@
 """A training step as one plan: forward, backward, gradient clipping and AdamW."""
 
+from collections import UserDict
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from fuser_dist import FuserError, TensorView, ops
 from fuser_dist.models.decoder import Decoder
 from fuser_dist.models.loss import IGNORED, summed_loss
 from fuser_dist.models.passes import Pass, Weights, positions_in
+from fuser_dist.models.storage import in_place, known_spec
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,17 @@ def new_state(weights: Weights) -> State:
     return State(weights, fuser.tree_map(zeros, weights), fuser.tree_map(zeros, weights), step)
 
 
+class _Narrowed(UserDict[str, TensorView]):
+    """Casts a weight when it is asked for, so that casts and gathers keep the layers' order."""
+
+    def __init__(self, weights: Weights, dtype: Any) -> None:
+        super().__init__(weights)
+        self.dtype = dtype
+
+    def __getitem__(self, name: str) -> TensorView:
+        return ops.astype(self.data[name], self.dtype)
+
+
 def _gradients(
     model: Decoder,
     weights: Weights,
@@ -58,14 +71,17 @@ def _gradients(
         shapes = ", ".join(str(x.shape) for x in batch if x is not None)
         raise FuserError(f"tokens, labels and documents must all be [batch, tokens], got {shapes}")
     model.check_length(tokens.shape[1])
-    wide, spec = weights[model.embedding].dtype, tokens.spec if tokens.mesh else None
+    wide, spec = weights[model.embedding].dtype, known_spec(tokens)
     # A microbatch's share of the loss goes by the labels that it counts.
     share = microbatches / ops.astype(ops.sum(labels != IGNORED), wide)
     packed = [] if documents is None else [positions_in(documents)]
 
     def loss_of(weights: Weights, batch: list[TensorView]) -> tuple[TensorView, Any]:
         tokens, labels, *packed = batch
-        narrow = {name: ops.astype(weight, dtype or wide) for name, weight in weights.items()}
+        table = weights[model.embedding]
+        # Of a stored embedding, only the rows that are looked up travel.
+        table = table if spec is None else in_place(table, known_spec(table))
+        narrow = _Narrowed({**weights, model.embedding: table}, dtype or wide)
         positions = packed[0] if packed else ops.arange(tokens.shape[1])
         run = Pass(positions, bool(packed), spec, recompute)
         hidden = model.hidden(narrow, tokens, positions, run)

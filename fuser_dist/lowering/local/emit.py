@@ -21,7 +21,7 @@ from fuser_dist.plan.transfer import Transfer
 
 # A transfer keeps its buffers until it is waited for. So only this many fly at once,
 _MOST_FLYING = 8
-_BYTES_FLYING = 1 << 26  # and those before the last two keep no more bytes of operands than this
+_BYTES_FLYING = 1 << 26  # and of those that keep operands, all but two keep no more bytes
 
 
 def make_steps(work: Sequence[Segment | Node], arrangement: Arrangement) -> list[Kernel | Start]:
@@ -99,7 +99,8 @@ def insert_waits(steps: Sequence[Kernel | Start], overlap: bool) -> list[Step]:
         ]
         # Transfers end in order, so the earlier ones are waited for too.
         count = max([len(flying) - (_MOST_FLYING if overlap else 0), 0, *clashing])
-        while sum(map(_bytes_kept, flying[count:-2])) > _BYTES_FLYING:
+        keeping = [i for i, start in enumerate(flying) if _bytes_kept(start)][:-2]
+        while sum(_bytes_kept(flying[i]) for i in keeping if i >= count) > _BYTES_FLYING:
             count += 1
         result += [*map(Wait, flying[:count]), step]
         flying = flying[count:] + ([step] if isinstance(step, Start) else [])
@@ -107,11 +108,11 @@ def insert_waits(steps: Sequence[Kernel | Start], overlap: bool) -> list[Step]:
 
 
 def _bytes_kept(start: Start) -> int:
-    """Of the temporaries that a transfer reads. An all-reduce works in place, and the chunks of a
-    pipeline together keep no more than their whole would."""
+    """Of the temporaries that a transfer reads. An all-reduce works in place, a gather reads only a
+    shard, and the chunks of a pipeline together keep no more than their whole would."""
     origin = start.transfer.origin
     is_chunk = origin is not None and isinstance(origin.op, Chunk)
-    reads = () if is_chunk or start.transfer.routine == "allreduce" else start.reads
+    reads = () if is_chunk or start.transfer.routine in ("allreduce", "allgather") else start.reads
     return sum(place.nbytes for place in reads if place.buffer.role is Role.TEMPORARY)
 
 

@@ -1,10 +1,12 @@
 """The overlap pass: which collectives are cut into chunks, and into how many."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from fuser_dist.ir.fusion import Fusion, rewrite
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Rates
+from fuser_dist.lowering.fusing import viewed
 from fuser_dist.lowering.local.layouts import BARRIERS
 from fuser_dist.lowering.overlap.bucketing import bucket
 from fuser_dist.lowering.overlap.chunks import Chunk, width
@@ -28,6 +30,7 @@ def overlap(fusion: Fusion, rates: Rates, chunks: int | None = None) -> Fusion:
     fusion = bucket(fusion, rates)
     best = order(fusion, rates)
     tried: set[int] = set()  # an op stays the same object when its node is copied
+    shared = _read_by_many(fusion)
     for _ in range(0 if chunks == 1 else _STREAMS_TRIED):
         exposed = [
             node
@@ -36,6 +39,7 @@ def overlap(fusion: Fusion, rates: Rates, chunks: int | None = None) -> Fusion:
             and type(node.op) is Collective
             and not node.op.source.has_stored
             and id(node.op) not in tried
+            and id(node.op) not in shared
         ]
         if not exposed:
             break
@@ -49,6 +53,18 @@ def overlap(fusion: Fusion, rates: Rates, chunks: int | None = None) -> Fusion:
             else:
                 fusion, best = _best_count(stream, chunked, best, rates)
     return best.fusion
+
+
+def _read_by_many(fusion: Fusion) -> set[int]:
+    """The ops whose result library calls read in more phases than one forward and its backward.
+
+    Only the first could take chunks. The others would need them put together again.
+    """
+    phases: dict[int, set[int]] = defaultdict(set)
+    for node in fusion.nodes:
+        for tensor in node.inputs if node.op.kind is Kind.LIBRARY else ():
+            phases[id(viewed(tensor).op)].add(node.scope.phase)
+    return {op for op, own in phases.items() if len(own) > 2}
 
 
 def without_streams(fusion: Fusion) -> Fusion:

@@ -8,7 +8,7 @@ import bisect
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fuser_dist.ir.fusion import Fusion
@@ -85,10 +85,24 @@ class _Roles:
         }
         counts = itertools.accumulate((task.kind is Kind.LIBRARY for task in tasks), initial=0)
         self.depth = dict(zip(tasks, counts, strict=False))
+        self.latest = _latest_depths(tasks, self.depth)
         wholes = [_whole_bytes(node) for node in nodes if type(node.op) in (Chunk, Stack)]
         self.has_chunks = bool(wholes)
         largest = max([0, *wholes, *[task.nbytes for task in tasks]])
         self.budget = max(_LARGEST_AHEAD * largest, _BYTES_AHEAD)
+
+
+def _latest_depths(tasks: Sequence[Task], depth: Mapping[Task, int]) -> dict[Task, int]:
+    """For each task, the library call beside which it must start so that its transfer, and each
+    later one, ends in time. A gather that outlasts three calls must start three ahead."""
+    calls = [task.seconds for task in tasks if task.kind is Kind.LIBRARY]
+    starts, latest, least = [0.0, *itertools.accumulate(calls)], {}, len(calls)
+    for task in reversed(tasks):
+        if not task.needs:
+            sent = sum(t.seconds for t in (task, *task.users) if t.kind is Kind.COLLECTIVE)
+            least = min(least, bisect.bisect(starts, starts[depth[task]] - sent) - 1)
+        latest[task] = least
+    return latest
 
 
 def _whole_bytes(node: Node) -> int:
@@ -117,9 +131,17 @@ class _Lead:
         self.unread: dict[Task, int] = {}  # for the tasks ahead, how many users have yet to run
 
     def allowed(self, tasks: Sequence[Task]) -> list[Task]:
-        """Those that are due, or fit, or free as much as they take."""
-        turn, room = self.turn, self.roles.budget - self.nbytes
-        return [t for t in tasks if t.position <= turn or t.nbytes <= room or self._pays(t)]
+        """Those that are due, or fit, or free as much as they take. A collective leaves the room
+        to an earlier one that waits for it."""
+        room, found, is_taken = self.roles.budget - self.nbytes, [], False
+        for task in tasks:
+            sends = task.kind is Kind.COLLECTIVE
+            fits = task.nbytes <= room and not (sends and is_taken)
+            if task.position <= self.turn or fits or self._pays(task):
+                found.append(task)
+            else:
+                is_taken |= sends
+        return found
 
     def _pays(self, task: Task) -> bool:
         return task.nbytes <= sum([n.nbytes for n in task.needs if self.unread.get(n) == 1])
@@ -162,7 +184,8 @@ class _Run(Simulator):
         self.lead = _Lead(tasks, roles)
         self.ready: dict[Task, float] = {}  # all they need is under way, and arrives at that time
         self.queue: list[int] = []  # their positions, in order
-        # Gathers of inputs could all start at once, but stay only one library call ahead.
+        # Gathers of inputs could all start at once, but stay only one library call ahead, or as many
+        # as a long one needs if the link is idle.
         prefetches: deque[Task] = deque()
         for task in tasks:
             if not task.needs and (task.kind is Kind.COLLECTIVE or task in roles.feeders):
@@ -175,6 +198,7 @@ class _Run(Simulator):
         while self.ready or prefetches:
             while prefetches and (
                 roles.depth[prefetches[0]] <= depth + 1
+                or (roles.latest[prefetches[0]] <= depth and self._is_link_idle())
                 or prefetches[0].position <= self.lead.turn
                 or not self.ready
             ):
@@ -186,6 +210,14 @@ class _Run(Simulator):
             last = task if task.kind is Kind.COLLECTIVE else last
         if last and (stall := self.wait(self.link)):
             self.stalls[last] += stall
+
+    def _is_link_idle(self) -> bool:
+        """Whether nothing travels, and nothing is about to."""
+        earliest = (self.tasks[i] for i in self.queue[:_CONSIDERED])
+        return self.link <= self.now and not any(
+            task.kind is Kind.COLLECTIVE or (task in self.roles.feeders and not task.needs)
+            for task in earliest
+        )
 
     def _offer(self, task: Task, time: float) -> None:
         self.ready[task] = time

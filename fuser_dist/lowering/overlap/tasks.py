@@ -3,7 +3,7 @@
 A task is what the overlap pass moves as one piece: one step of the `Forecast`, with its cost.
 """
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
 from fuser_dist.ir.fusion import Fusion
@@ -53,15 +53,29 @@ def _tasks(nodes: Sequence[Node], forecast: Forecast, lasting: Set[Tensor]) -> l
             kind = first.op.kind if first.op.kind in BARRIERS else Kind.POINTWISE
             task_of[first] = task = task_of.pop(first, None) or Task(kind)  # by its last node
             task.nodes.append(node)
-    for position, (first, task) in enumerate(task_of.items()):
+    for first, task in task_of.items():
         needed = dict.fromkeys([step[s] for node in task.nodes for s in forecast.sources[node]])
-        task.position, task.needs = position, [task_of[own] for own in needed if own is not first]
+        task.needs = [task_of[own] for own in needed if own is not first]
         for need in task.needs:
             need.users.append(task)
         written = _written(task, forecast)
         task.nbytes = sum([tensor.shard_bytes for tensor in written if tensor not in lasting])
         task.seconds = _seconds(task, written, forecast)
-    return list(task_of.values())
+    return _numbered(task_of.values())
+
+
+def _numbered(tasks: Iterable[Task]) -> list[Task]:
+    """In their order, but none after one that needs it. A kernel's last node may come late."""
+    positions: dict[Task, int] = {}
+    for task in tasks:
+        stack = [task]
+        while stack:
+            if missing := next((need for need in stack[-1].needs if need not in positions), None):
+                stack.append(missing)
+            else:
+                done = stack.pop()
+                done.position = positions.setdefault(done, len(positions))
+    return list(positions)
 
 
 def _written(task: Task, forecast: Forecast) -> list[Tensor]:
