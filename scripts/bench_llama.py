@@ -40,10 +40,17 @@ SIZES = {
 SIZES["tiny"] = replace(
     SIZES["1b"], vocab_size=512, hidden_size=256, intermediate_size=512, num_hidden_layers=2
 )
+SIZES["8b"] = replace(
+    SIZES["1b"],
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_hidden_layers=32,
+    tie_word_embeddings=False,
+)
 
 
-def random_weights(model, dtype):
-    specs = model.abstract_weights(fuser.DeviceMesh([0]), dtype)
+def random_weights(model, dtype, mesh=None, stored=None):
+    specs = model.abstract_weights(mesh or fuser.DeviceMesh([0]), dtype, stored)
     return {
         name: random_like(spec, seed, mean=float(len(spec.shape) == 1), deviation=0.02)
         for seed, (name, spec) in enumerate(specs.items())
@@ -67,12 +74,12 @@ def decoding_inputs(model, options):
     return weights, cache, tokens, length - 1
 
 
-def our_training(model, weights, tokens, labels):
+def our_training(model, weights, tokens, labels, **options):
     state = models.new_state(weights)
 
     def step():
         nonlocal state
-        state, loss = models.train_step(model, state, tokens, labels, RATE, dtype=BF16)
+        state, loss = models.train_step(model, state, tokens, labels, RATE, dtype=BF16, **options)
         return loss
 
     return step
@@ -107,15 +114,10 @@ def measure(step_name, side, options):
     seconds = time.perf_counter() - start
     timing = fuser.benchmark(step, options.runs, warmup=5)
 
-    # Back to back and by the clock, which also counts the host's time.
-    start = time.perf_counter()
-    for _ in range(options.runs):
-        step()
-    fuser.synchronize() if side == "ours" else peer.synchronize()
     times = {
         "min_ms": timing.max_of_min_ms,
         "median_ms": timing.median_ms_by_rank[0],
-        "loop_ms": (time.perf_counter() - start) * 1e3 / options.runs,
+        "loop_ms": loop_ms(step, options.runs),
         "first_call_s": seconds,
     }
     if options.profile and side == "ours":
@@ -123,12 +125,22 @@ def measure(step_name, side, options):
     return times, first
 
 
-def print_profile(step):
+def loop_ms(step, runs):
+    """Back to back and by the clock, which also counts the host's time."""
+    fuser.synchronize()
+    start = time.perf_counter()
+    for _ in range(runs):
+        step()
+    fuser.synchronize()
+    return (time.perf_counter() - start) * 1e3 / runs
+
+
+def print_profile(step, runs=3, warmup=1, count=24):
     """The kernels that take longest, with those of all layers added up."""
     times = defaultdict(list)
-    for own in fuser.profile(step).steps_by_rank[0]:
+    for own in fuser.profile(step, runs, warmup).steps_by_rank[0]:
         times[own.name, own.what[:60], Path(own.line).name].append(own.end_ms - own.start_ms)
-    for key, ms in sorted(times.items(), key=lambda item: -sum(item[1]))[:24]:
+    for key, ms in sorted(times.items(), key=lambda item: -sum(item[1]))[:count]:
         print(f"{sum(ms):8.3f} ms in {len(ms):3} calls:", *key)
 
 

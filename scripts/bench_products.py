@@ -177,9 +177,9 @@ def difference(case: Case) -> float:
     return max(float(norm(a - b) / norm(b)) for a, b in pairs)
 
 
-def measure(case: Case, runs: int) -> tuple[float, float]:
+def measure(case: Case, runs: int, tolerance: float = 1e-2) -> tuple[float, float]:
     """The sides take turns, and each run follows a rest, since products reach the power limit."""
-    if not (error := difference(case)) < 1e-2:
+    if not (error := difference(case)) < tolerance:
         raise SystemExit(f"{case.name}: differs from the peer by {error:.1e}")
     times: tuple[list[float], list[float]] = [], []
     for _ in range(runs):

@@ -1,8 +1,10 @@
-"""The torch.compile side of bench_llama.py, with the same stacked projections as ours.
+"""The torch.compile side of the Llama benchmarks, with the same stacked projections as ours.
 
 One compiled layer serves all layers. It takes the residual stream and the last branch apart, so
 that their sum still fuses with the next norm. A CUDA graph of the whole step hides the host.
 """
+
+import gc
 
 import numpy as np
 import torch
@@ -37,6 +39,16 @@ def as_tensor(value):
 def synchronize():
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+
+
+def free_memory():
+    """Each side's pool gives back what it does not use, for the other."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        import cupy
+
+        torch.cuda.empty_cache()
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def as_graph(step):
@@ -113,7 +125,8 @@ def training(model, weights, tokens, labels, rate):
         branch = torch.zeros_like(x, requires_grad=True)
         for own in _layers(model, weights):
             x, branch = layer(x, branch, own)
-        loss = loss_of(x, branch, weights["norm.weight"], table)
+        head = table if model.tie_word_embeddings else weights["lm_head.weight"].bfloat16()
+        loss = loss_of(x, branch, weights["norm.weight"], head)
         grads = torch.autograd.grad(loss, parameters)
         clip = (adamw.max_norm / (torch.nn.utils.get_total_norm(grads) + 1e-6)).clamp(max=1)
         steps.add_(1)
@@ -126,6 +139,7 @@ def training(model, weights, tokens, labels, rate):
 
 def decoding(model, weights, cache, tokens, position):
     length, table = cache[0].shape[3], weights[model.embedding]
+    head = weights.get("lm_head.weight", table)
     cache = [[half.clone() for half in layer] for layer in cache]
     position = torch.tensor([position], device=tokens.device)
     all_cos, all_sin = _rotations(model, length, tokens.device)
@@ -143,7 +157,7 @@ def decoding(model, weights, cache, tokens, position):
         return _layer(model, x, branch, own, all_cos[position], all_sin[position], attend)
 
     def choose(x, branch):
-        logits = F.linear(_norm(x + branch, weights["norm.weight"], model), table)[:, 0]
+        logits = F.linear(_norm(x + branch, weights["norm.weight"], model), head)[:, 0]
         return logits.argmax(-1), logits
 
     layer, choose = compiled(decode), compiled(choose)

@@ -348,3 +348,7 @@ class Op:
         shown = [f for f in dataclasses.fields(self) if f.repr]
         attributes = ", ".join(f"{f.name}={getattr(self, f.name)}" for f in shown)
         return f"{self.name}<{attributes}>" if attributes else self.name
+
+    def accepts_operand(self, operand: int, layout: Layout, dtype: DType) -> bool:
+        """For an op whose operands differ in that."""
+        return self.accepts(layout, dtype, None)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fuser_dist.ir.dtypes import INT32, DType
+from fuser_dist.ir.dtypes import INT32, INT64, UINT8, DType
 from fuser_dist.ir.factors import Rule, Shape, dims
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Op, Shard, Tensor, Type
@@ -28,7 +28,7 @@ from fuser_dist.ops.placement import reshard
 from fuser_dist.ops.pointwise import astype, stop_gradient, with_gradient
 from fuser_dist.ops.shape import reshape
 from fuser_dist.ops.slicing import pad, stack
-from fuser_dist.ops.sorting import argsort
+from fuser_dist.ops.sorting import argsort, cumulative_sum
 from fuser_dist.ops.tensor_view import TensorView, apply
 
 
@@ -134,13 +134,21 @@ class Routing:
         at_home = pairs - astype(iota((1, self.homes, 1), 1), INT32) * self.own
         is_here = (at_home >= 0) & (at_home < self.own)
         keys = placement.pinned(where(is_here, at_home, self.own), by_home=True)
-        order = argsort(keys)
-        # A pair is a token and one of its choices. -1 looks up a zero.
-        self.row_of_pair = where(is_here, argsort(astype(order, INT32)), -1)
+        order = argsort(astype(keys, UINT8) if self.own < 256 else keys)  # a byte takes one pass
         self.expert_of_row = gather(keys, order[..., : self.rows], 2)
         self.pair_of_row = where(self.expert_of_row < self.own, order[..., : self.rows], -1)
-        before = keys[:, :, None] <= iota((1, 1, self.own, 1), 2)
-        self.ends = placement.pinned(reduction.sum(before, -1, dtype=INT32), by_home=True)
+        # Counting the tokens that chose each expert, expert by expert, numbers the sorted rows.
+        lead = self.blocks, self.homes
+        choices = reshape(keys, (*lead, 1, self.length, self.k))
+        chosen = reduction.any(choices == astype(iota((1, 1, self.own, 1, 1), 2), INT32), -1)
+        counts = cumulative_sum(reshape(chosen, (*lead, -1)), -1, dtype=INT32)
+        ends = reshape(counts, (*lead, self.own, self.length))[..., -1]
+        self.ends = placement.pinned(ends, by_home=True)
+        # A pair is a token and one of its choices. -1 looks up a zero.
+        token = iota((1, 1, pairs.shape[2]), 2) // self.k
+        self.row_of_pair = (
+            astype(gather(counts, astype(keys, INT64) * self.length + token, 2), INT64) - 1
+        )
 
     def in_blocks(self, x: TensorView) -> TensorView:
         """[tokens, n] as [blocks, 1, length, n], which every home of a block gets whole."""

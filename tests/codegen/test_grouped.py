@@ -46,6 +46,19 @@ def test_three_kernels_give_the_product_and_both_gradients(ends):
     assert all("groups.of_" in kernel.source for kernel in kernels)
 
 
+def test_the_weights_of_a_single_group_may_lie_column_major():
+    def transposed(f):
+        def call(x, w, g, ends):
+            y, dx, dw = f(x, w.swapaxes(1, 2), g, ends)
+            return y, dx, dw.swapaxes(1, 2)
+
+        return call
+
+    x, w, g, ends = halves(ROWS, 72), halves(1, 136, 72), halves(ROWS, 136), np.int32([300])
+    kernels = check(transposed(with_gradients), transposed(wanted_gradients), x, w, g, ends)
+    assert [kernel.label for kernel in kernels] == ["grouped gemm"] * 3
+
+
 def test_a_gated_activation_joins_a_grouped_product():
     def f(x, w, ends):
         both = ops.grouped_mm(x, w, ends)

@@ -1,5 +1,7 @@
 """Mistral, Qwen and the mixtures of experts against transformers, and the options of training."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ import fuser_dist as fuser
 from fuser_dist import models
 from fuser_dist.models import loss as chunked
 from fuser_dist.testing import run_ranks
-from tests.support import assert_close, mesh_of
+from tests.support import BF16, assert_close, mesh_of
 
 transformers = pytest.importorskip("transformers")
 SIZES = {
@@ -155,3 +157,37 @@ def test_a_step_never_holds_all_logits():
     state = models.State(weights, weights, weights, step)
     plan = models.train_step.plan(model, state, tokens, tokens, 0.1, backend="cuda")
     assert plan.peak_bytes < 64 * 512 * 2**17 * 4 / 4
+
+
+def test_a_stored_head_travels_once_and_a_stored_embedding_never(monkeypatch):
+    monkeypatch.setattr(chunked, "_MOST_LOGITS", 2**16)
+    model = models.Llama(**{k: n for k, n in SIZES.items() if n} | {"vocab_size": 2**15})
+    mesh = fuser.DeviceMesh([[0], [1]])
+    weights = model.abstract_weights(mesh, np.float32, "y")
+    state = models.State(weights, weights, weights, fuser.ArraySpec((), np.int64, mesh))
+    tokens = fuser.ArraySpec((2, 8), np.int64, mesh, ("y", None))
+    plan = models.train_step.plan(model, state, tokens, tokens, 0.1, dtype=BF16, backend="cpu")
+    large = [(own.kind, own.dtype) for own in plan.collectives if own.nbytes > 2**19]
+    assert large == [("allgather", BF16), ("reduce_scatter", np.float32)]
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"], ids=["tied", "untied"])
+def test_stored_weights_follow_pytorch_also_inside_jit(tmp_path, monkeypatch, kind):
+    """The second step's weights and tokens are computed, so they have no spec yet."""
+    monkeypatch.setattr(chunked, "_MOST_LOGITS", 400)
+    theirs, source = saved(tmp_path, kind)
+    mesh = fuser.DeviceMesh([[0], [1]])
+
+    def two_steps(state, tokens, labels, documents):
+        step = partial(
+            models.train_step, source.model, rate=1e-2, documents=documents, metrics=True
+        )
+        state, *first = step(state, tokens, labels)
+        return first, step(state, tokens + 0, labels)[1:]
+
+    def rank():
+        batch = (fuser.shard(x, mesh, ("y", None)) for x in (TOKENS, LABELS, DOCUMENTS))
+        steps = fuser.jit(two_steps)(models.new_state(source.weights(mesh, stored="y")), *batch)
+        return [[x.gather().item() for x in (loss, *metrics)] for loss, metrics in steps]
+
+    np.testing.assert_allclose(run_ranks(2, rank)[0], list(their_steps(theirs, 2)), rtol=1e-4)

@@ -45,15 +45,20 @@ class GroupedGemm(ProductOp):
         return product_seconds(math.prod(shapes[0]) * shapes[1][2], dtype, rates)
 
     def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
-        """A group may start anywhere, so the tensors that have no batch must be row-major."""
-        if len(layout.shape) == 1:
-            return True
-        if layout.shape[0] == 1:
-            return layout.strides[2] == 1 and can_map(layout, dtype)
-        return can_map(Operand(0, layout).stored, dtype)
+        return _fits(layout, dtype, has_groups=self.axis == "k")
+
+    def accepts_operand(self, operand: int, layout: Layout, dtype: DType) -> bool:
+        return operand > 1 or _fits(layout, dtype, has_groups=(operand, self.axis) == (1, "m"))
 
     def __str__(self) -> str:
         return "grouped gemm"
+
+
+def _fits(layout: Layout, dtype: DType, has_groups: bool) -> bool:
+    """A group may start at any row, so a tensor without a matrix for each must be row-major."""
+    if has_groups:
+        return can_map(Operand(0, layout).stored, dtype)
+    return layout.strides[2] == 1 and can_map(layout, dtype)
 
 
 def offer_grouped_gemm(node: Node, around: Surroundings) -> Offer | str | None:

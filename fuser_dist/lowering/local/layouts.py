@@ -82,8 +82,8 @@ class Arrangement(Rewriter):
             return self._join(node, node.op, operands)
         if node.op.kind in BARRIERS:
             operands = [
-                self._in_memory(t, partial(node.op.accepts, dtype=t.dtype, result=None))
-                for t in operands
+                self._in_memory(t, partial(node.op.accepts_operand, i, dtype=t.dtype))
+                for i, t in enumerate(operands)
             ]
         results = self.copy(node, operands)
         if node.op.kind is Kind.CONSTANT:

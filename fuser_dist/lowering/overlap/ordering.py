@@ -184,8 +184,8 @@ class _Run(Simulator):
         self.lead = _Lead(tasks, roles)
         self.ready: dict[Task, float] = {}  # all they need is under way, and arrives at that time
         self.queue: list[int] = []  # their positions, in order
-        # Gathers of inputs could all start at once, but stay only one library call ahead, or as many
-        # as a long one needs if the link is idle.
+        # Gathers of inputs could all start at once, but stay only one library call ahead, or as
+        # many as a long one needs if the link is idle.
         prefetches: deque[Task] = deque()
         for task in tasks:
             if not task.needs and (task.kind is Kind.COLLECTIVE or task in roles.feeders):
