@@ -3,11 +3,13 @@
     python scripts/bench_modules.py [--families gpt2 bert] [--layers 4] [--autocast] [--kernels]
 
 A step is forward and backward, by the host's clock. The models have their published widths and
-dropout, and random weights. Each backend gets a new process and empty caches, so that its first
-call includes all compilation.
+dropout, and random weights. Each family and backend gets a process with empty caches, so that its
+first call includes all compilation. `--jobs` of them make that call at once. Then they take turns,
+so steps are timed on an otherwise idle GPU.
 """
 
 import argparse
+import gc
 import json
 import os
 import statistics
@@ -16,8 +18,10 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 BACKENDS = ("inductor", "fuser_dist")
+CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSER_DIST_CACHE", "CUDA_CACHE_PATH")
 _LLAMA = {"hidden_size": 2048, "num_key_value_heads": 8}
 # The task, the batch, the tokens of a row, and what differs from transformers' default.
 FAMILIES = {
@@ -59,7 +63,7 @@ def build(family, given):
     depths = {"whisper": ("encoder_layers", "decoder_layers"), "t5": ("num_layers",)}
     options = options | dict.fromkeys(depths.get(family, ["num_hidden_layers"]), given.layers)
     config = transformers.AutoConfig.for_model(family, **options)
-    dtype, batch = torch.float32 if given.autocast else torch.bfloat16, given.batch or batch
+    dtype, batch = torch.float32 if given.autocast else torch.bfloat16, -(-batch // given.shrink)
     torch.manual_seed(0)
     with torch.device(given.device):
         model = getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=dtype)
@@ -75,6 +79,7 @@ def build(family, given):
 
 
 def measure(family, backend, given):
+    """Yields when the model is built, after its first call, and after its timed steps."""
     import torch
 
     import fuser_dist.torch  # noqa: F401  (a checkout has no entry point)
@@ -90,19 +95,40 @@ def measure(family, backend, given):
         return loss.detach()
 
     def seconds(steps):
+        """Of one step, and of the host's part in it."""
         torch.get_device_module(given.device).synchronize()
         start = time.perf_counter()
         for _ in range(steps):
             loss = step()
-        return loss.item(), (time.perf_counter() - start) / steps
+        queued = time.perf_counter()
+        result["loss"] = loss.item()
+        return (time.perf_counter() - start) / steps, (queued - start) / steps
 
-    loss, first = seconds(1)
-    seconds(4)  # CUDA graphs are captured when addresses repeat
-    times = [time.sleep(0.05) or seconds(3)[1] for _ in range(given.rounds)]
-    result = {"first_s": first, "step_ms": 1e3 * min(times), "loss": loss}
-    print(json.dumps({"family": family, "backend": backend, **result}), flush=True)
+    result = {"family": family, "backend": backend}
+    yield result
+    result["first_s"] = seconds(1)[0]
+    release_memory(model, given)
+    yield result
+    seconds(6)  # CUDA graphs are captured when addresses repeat
+    times = [time.sleep(0.05) or seconds(3) for _ in range(given.rounds)]
+    result["step_ms"], result["host_ms"] = (1e3 * min(own) for own in zip(*times, strict=True))
     if given.kernels:
+        print(f"{family} under {backend}", file=sys.stderr)
         print_kernels(lambda: seconds(1))
+    release_memory(model, given)
+    yield result
+
+
+def release_memory(model, given):
+    import torch
+
+    model.zero_grad()
+    gc.collect()
+    if given.device == "cuda":
+        import cupy
+
+        torch.cuda.empty_cache()
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def print_kernels(run, runs=5):
@@ -123,48 +149,74 @@ def print_kernels(run, runs=5):
     print(f"{sum(map(sum, times.values())):8.3f} ms in all", file=sys.stderr)
 
 
-def in_new_process(family, backend):
-    with tempfile.TemporaryDirectory() as folder:
-        caches = (
-            "TORCHINDUCTOR_CACHE_DIR",
-            "TRITON_CACHE_DIR",
-            "FUSER_DIST_CACHE",
-            "CUDA_CACHE_PATH",
+class Worker:
+    """`measure` in a new process."""
+
+    def __init__(self, family, backend, folder):
+        self.name = f"{family} under {backend}"
+        command = [sys.executable, *sys.argv, "--families", family, "--here", backend, "--wait"]
+        env = os.environ | {name: os.path.join(folder, family, backend, name) for name in CACHES}
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True)
+
+    def result(self):
+        for line in self.process.stdout:
+            if line.startswith('{"family"'):
+                return json.loads(line)
+        sys.exit(f"{self.name} ended with the status {self.process.wait()}")
+
+    def advance(self):
+        print(file=self.process.stdin, flush=True)
+        return self.result()
+
+
+def compare(families, jobs, folder):
+    workers = {(f, backend): Worker(f, backend, folder) for backend in BACKENDS for f in families}
+    for worker in workers.values():
+        worker.result()
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(Worker.advance, workers.values()))
+    print("Inductor, then ours:  step ms   speed          host ms     first call s           loss")
+    speeds = []
+    for family in families:
+        theirs, ours = (workers[family, backend].advance() for backend in BACKENDS)
+        speeds.append(theirs["step_ms"] / ours["step_ms"])
+        step, *others = (
+            f"{theirs[key]:8.2f} {ours[key]:7.2f}"
+            for key in ("step_ms", "host_ms", "first_s", "loss")
         )
-        command = [sys.executable, *sys.argv, "--families", family, "--here", backend]
-        env = os.environ | {name: os.path.join(folder, name) for name in caches}
-        done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+        print(f"{family:12} {step} {speeds[-1]:7.2f}", *others, flush=True)
+    print(f"geometric mean {statistics.geometric_mean(speeds):.2f}, least {min(speeds):.2f}")
+    for worker in workers.values():
+        worker.process.stdin.close()
+    for worker in workers.values():
+        worker.process.wait()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES)[:6])
     parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--batch", type=int, help="in place of each family's own")
+    parser.add_argument("--shrink", type=int, default=1, help="divides each family's batch")
+    parser.add_argument("--jobs", type=int, default=6, help="first calls that run at once")
     parser.add_argument("--autocast", action="store_true", help="float32 weights, not bfloat16")
     parser.add_argument("--rounds", type=int, default=5, help="of three steps; the best counts")
     parser.add_argument("--kernels", action="store_true", help="also print each kernel's time")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--here", nargs="+", metavar="BACKEND", help="in this process, with caches")
+    parser.add_argument("--wait", action="store_true", help="for a line of input after each stage")
     given = parser.parse_args()
-    if given.here:
-        for family in given.families:
-            for backend in given.here:
-                measure(family, backend, given)
+    if not given.here:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            compare(given.families, given.jobs, folder)
         return
-    print("family    step ms: Inductor, ours  speed   first call s: Inductor, ours   losses")
-    speeds = []
     for family in given.families:
-        theirs, ours = (in_new_process(family, backend) for backend in BACKENDS)
-        speeds.append(theirs["step_ms"] / ours["step_ms"])
-        print(
-            f"{family:9} {theirs['step_ms']:15.2f} {ours['step_ms']:7.2f} {speeds[-1]:6.2f} "
-            f"{theirs['first_s']:23.1f} {ours['first_s']:6.1f}   "
-            f"{theirs['loss']:.3f} {ours['loss']:.3f}",
-            flush=True,
-        )
-    print(f"geometric mean {statistics.geometric_mean(speeds):.2f}, least {min(speeds):.2f}")
+        for backend in given.here:
+            for result in measure(family, backend, given):
+                if given.wait or "step_ms" in result:
+                    print(json.dumps(result), flush=True)
+                if given.wait and not sys.stdin.readline():
+                    return
 
 
 if __name__ == "__main__":

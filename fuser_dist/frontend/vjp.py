@@ -1,6 +1,6 @@
 """`vjp`. Outside `jit`, forward and backward are lowered together and run as two plans."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from fuser_dist.ir.fusion import Fusion, active_builder
 from fuser_dist.ir.nodes import Tensor
 from fuser_dist.lowering.pipeline import Program
 from fuser_dist.lowering.spmd.partition import split
+from fuser_dist.lowering.spmd.unused import without_unused
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import spell
 from fuser_dist.ops.placement import Reshard, follow
@@ -66,7 +67,9 @@ class _Halves:
             program(second, grads), (), (), (), (), grad_structure, tracer.spellings(grads, second)
         )
 
-    def backward(self, plan: Plan, cotangents: Sequence[ArrayType]) -> Traced:
+    def backward(
+        self, plan: Plan, cotangents: Sequence[ArrayType], unused: Set[int] = frozenset()
+    ) -> Traced:
         """For the layouts in which the forward `plan` leaves what it saves."""
         saved = zip(plan.program.outputs[self.results :], plan.results[self.results :], strict=True)
         types = [array_type(t.placed, t.dtype, spell(t.placed), place.layout) for t, place in saved]
@@ -74,7 +77,13 @@ class _Halves:
         all_types = [*self.forward.types, *cotangents]
         all_names = [*self.forward.names, *(f"cotangent {i}" for i in range(len(cotangents)))]
         types += [all_types[i] for i in self.used]
-        return replace(self._backward, types=types, names=names + [all_names[i] for i in self.used])
+        program, first = self._backward.program, len(self.forward.types)
+        if unused:
+            pairs = zip(self.used, program.fusion.inputs[len(names) :], strict=True)
+            given = {tensor: i - first not in unused for i, tensor in pairs if i >= first}
+            program = replace(program, fusion=without_unused(program.fusion, given))
+        names += [all_names[i] for i in self.used]
+        return replace(self._backward, program=program, types=types, names=names)
 
 
 class _CompiledHalves:
@@ -82,13 +91,14 @@ class _CompiledHalves:
         assert arguments.session is not None
         self.halves, self.facts = _Halves(f, arguments, has_aux, varied), f.facts(arguments)
         self.forward = Compiled(arguments.session, self.halves.forward, self.facts)
-        self._backward: dict[tuple[ArrayType, ...], Compiled] = {}
+        self._backward: dict[Hashable, Compiled] = {}
 
-    def backward(self, cotangents: Sequence[ShardedArray]) -> Compiled:
-        key = tuple([array.type for array in cotangents])
+    def backward(self, cotangents: Sequence[ShardedArray], unused: frozenset[int]) -> Compiled:
+        types = [array.type for array in cotangents]
+        key = unused, *types
         if key not in self._backward:
             facts = self.facts | {CALL: f"the pullback of {self.facts[CALL]}"}
-            traced = self.halves.backward(self.forward.plan, key)
+            traced = self.halves.backward(self.forward.plan, types, unused)
             self._backward[key] = Compiled(self.forward.session, traced, facts)
         return self._backward[key]
 
@@ -131,10 +141,14 @@ class Pullback:
         return arrays
 
     def __call__(self, cotangent: Any) -> Any:
+        return self.without(frozenset(), cotangent)
+
+    def without(self, unused: frozenset[int], cotangent: Any) -> Any:
+        """As a call, where the floating results at these positions were not used and have zeros."""
         cotangents = self._cotangents(cotangent)
         first = self._inputs
         used = [cotangents[i - first] for i in self._compiled.halves.used if i >= first]
-        return self._compiled.backward(cotangents)(self.reads + used)
+        return self._compiled.backward(cotangents, unused)(self.reads + used)
 
 
 @public

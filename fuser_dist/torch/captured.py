@@ -81,7 +81,7 @@ class Captured:
         self._used = sorted({*self._written, *self._among_inputs(needed)})
         self._varying = [i for i, node in enumerate(self._nodes) if varies(node)]
         self._reached = functools.cache(self._reach)
-        self._varied = self._reached(tuple(range(len(self._varying))))
+        self._varied = self._reached(tuple(range(len(self._varying))))[0]
         self.jitted = Jitted(self._traced)
         self.jitted.__name__ = name  # type: ignore[attr-defined]
 
@@ -117,11 +117,15 @@ class Captured:
         found = set(nodes)
         return [i for i, node in enumerate(self._inputs) if node in found]
 
-    def _reach(self, present: tuple[int, ...]) -> set[str]:
-        """The inputs that get a gradient from these of the varying outputs."""
+    def _reach(self, present: tuple[int, ...]) -> tuple[set[str], frozenset[int]]:
+        """The inputs that get a gradient from these varying outputs, and the outputs to skip."""
         fixed = [node for node in self._nodes[0].graph.nodes if not varies(node)] if present else []
         reached = ancestors([self._nodes[self._varying[i]] for i in present], fixed)
-        return {self.names[i] for i in self._among_inputs(reached)}
+        unused = frozenset(range(len(self._varying))).difference(present)
+        # A user's backward gets zeros for its unused results, and may make something of them.
+        if any(n.target is regions.with_backward and n.meta["like"][1:] for n in reached):
+            unused = frozenset()
+        return {self.names[i] for i in self._among_inputs(reached)}, unused
 
     def _traced(self, varied: dict[str, Any], fixed: dict[str, Any]) -> tuple[list[Any], list[Any]]:
         """The outputs that have a gradient, and the others. Axes come in the order of memory."""

@@ -24,7 +24,9 @@ from fuser_dist.torch.dtensors import layout_of, local_of, placed_as, reshard
 from fuser_dist.torch.tensors import as_tensor, borrowed, local_tensor, on_torch_stream
 
 Convert = Callable[[int, ShardedArray], Any]  # a tensor from the result at that position
-Reached = Callable[[tuple[int, ...]], Container[Any]]  # the arguments that these results depend on
+# From the results that have a cotangent: the arguments that they depend on, and the other results
+# whose part in backward may be left out.
+Reached = Callable[[tuple[int, ...]], tuple[Container[Any], frozenset[int]]]
 
 
 def as_ours(value: Any) -> Any:
@@ -114,11 +116,11 @@ class _Call:
             raise TraceError("backward has already freed what forward saved: use retain_graph=True")
         cotangents = cotangents[: len(self.types)]
         present = tuple([i for i, g in enumerate(cotangents) if g is not None])
-        reached = self.reached(present) if self.reached else self.likes
+        reached, unused = self.reached(present) if self.reached else (self.likes, frozenset())
         with on_torch_stream():
             pairs = zip(cotangents, self.types, strict=True)
             given = [_zeros(own) if g is None else as_ours(summed(g)) for g, own in pairs]
-            grads = self.pullback(self.as_results(given, 0))[0]
+            grads = self.pullback.without(unused, self.as_results(given, 0))[0]
             return [
                 _gradient(grads[key], like) if key in reached else None
                 for key, like in self.likes.items()

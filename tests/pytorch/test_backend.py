@@ -290,3 +290,33 @@ def test_generation_with_a_cache():
     wanted = model.eval().generate(ids, max_new_tokens=3, do_sample=False)
     model.forward = compiled(model.forward)
     assert torch.equal(model.generate(ids, max_new_tokens=3, do_sample=False), wanted)
+
+
+def test_a_result_that_is_not_used_has_no_part_in_backward(plans):
+    def f(x, w):
+        hidden = (x @ w).relu()
+        return hidden.sum(), hidden, hidden.sqrt() @ w  # the root's slope is infinite at 0
+
+    twin, grads = compiled(f), []
+    for used in (1, 2):
+        for own in (twin, f):
+            given = [randn(4, 4, seed=i).requires_grad_() for i in range(2)]
+            grads.append(torch.autograd.grad(sum(y.sum() for y in own(*given)[:used]), given))
+        torch.testing.assert_close(*grads[-2:])
+        assert sum(kernel.scheduler == "matmul" for kernel in plans[-1].kernels) == 2
+
+
+class Restless(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first + second.exp()
+
+
+def test_a_users_backward_still_gets_zeros_for_its_unused_result():
+    x = randn(3).requires_grad_()
+    compiled(lambda x: Restless.apply(x))(x)[0].sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
