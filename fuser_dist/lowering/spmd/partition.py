@@ -15,6 +15,7 @@ from fuser_dist.ops.autodiff import CheckpointEnd
 
 _UNCUTTABLE = 1 << 30  # SciPy's capacities are 32-bit
 _LARGEST_PRICE = 1 << 20
+_LONGEST_CHAIN = 2  # of tensors that forward stores, each of which backward makes from the last
 
 
 def partition(fusion: Fusion) -> Fusion:
@@ -25,8 +26,10 @@ def partition(fusion: Fusion) -> Fusion:
     if len(phases) < 2:
         return fusion
     stored = Forecast(fusion, Target()).in_memory()
-    # What is never computed again: it must keep its bits, or an earlier phase has saved it.
+    # What is never computed again: it must keep its bits, it lies far down a chain, or an earlier
+    # phase has saved it.
     fixed = {viewed(node.inputs[0]) for node in fusion.nodes if node.op.needs_same_bits}
+    fixed |= _down_a_chain(fusion, stored)
     order = {node: i for i, node in enumerate(fusion.nodes)}
     with Rewriter(fusion) as rewriter:
         for phase, nodes in sorted(phases.items()):
@@ -91,6 +94,20 @@ def _must_recompute(node: Node) -> bool:
         isinstance(op, Communicating) and op.source.has_stored and not op.target.has_stored
     )
     return gathers_stored or node.scope.region != 0
+
+
+def _down_a_chain(fusion: Fusion, stored: set[Tensor]) -> set[Tensor]:
+    """The stored tensors that follow from several others by pointwise ops alone.
+
+    A residual stream is such a chain. Backward needs its last link first, so one kernel would make
+    the links of all layers again, and store them.
+    """
+    links: dict[Tensor, int] = {}
+    for node in fusion.nodes:
+        if node.op.kind in (Kind.VIEW, Kind.POINTWISE) and not _must_recompute(node):
+            before = max([links.get(tensor, 0) for tensor in node.inputs], default=0)
+            links.update({tensor: before + (tensor in stored) for tensor in node.outputs})
+    return {t for t, count in links.items() if count > _LONGEST_CHAIN and t in stored}
 
 
 def _recomputed(late: Sequence[Node], stored: set[Tensor], fixed: set[Tensor]) -> set[Node]:

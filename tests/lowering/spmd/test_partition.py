@@ -47,3 +47,20 @@ def test_depth_meets_no_recursion_limit():
 
     x = fuser.ArraySpec((8, 8), BF16, mesh_of(2), ("x", None))
     assert fuser.grad(loss).plan(x, backend="cpu").outputs[0].spec == x.spec
+
+
+def test_backward_does_not_remake_the_residual_stream_of_all_layers_at_once():
+    """As under autocast, the terms are half as large as the stream, so they look cheap to save."""
+
+    def layers(x, weights):
+        for weight in weights:
+            x = x + ops.linear(ops.rms_norm(x).astype(BF16), weight)
+        return ops.rms_norm(x)
+
+    def most_operands(depth):
+        x = fuser.ArraySpec((512, 256), "float32", mesh_of(1))
+        weights = [fuser.ArraySpec((256, 256), BF16, mesh_of(1))] * depth
+        _, backward = fuser.vjp_plans(layers, x, weights, backend="cpu")
+        return max(len(kernel.reads) + len(kernel.writes) for kernel in backward.kernels)
+
+    assert most_operands(12) == most_operands(6)
