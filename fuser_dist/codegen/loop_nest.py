@@ -120,6 +120,8 @@ class LoopNest:
         return self.extent(ParallelType.Vectorize)
 
     def roles_of(self, axis: IterDomain) -> frozenset[str]:
+        while axis not in self.roles and isinstance(axis.origin, Split):
+            axis = axis.origin.source
         if axis in self.roles:
             return frozenset([self.roles[axis]])
         return frozenset[str]().union(*map(self.roles_of, axis.sources()))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from fuser_dist.ir import dtypes
@@ -19,8 +20,9 @@ _C_TYPES = {
 LANE = "lane"  # the variable of the innermost loop, over the elements of one vector
 
 
+@cache
 def stored_type(dtype: DType) -> str:
-    return _C_TYPES.get(dtype, dtype.name)
+    return _C_TYPES.get(dtype) or dtype.name
 
 
 def value_type(dtype: DType) -> str:

@@ -99,7 +99,8 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> tuple[Node, 
     for node in reversed(nodes):
         if node in needed or node.op.has_effect:
             needed.add(node)
-            needed.update([tensor.node for tensor in node.inputs])
+            for tensor in node.inputs:
+                needed.add(tensor.node)
     return tuple([node for node in nodes if node in needed])
 
 
@@ -146,7 +147,8 @@ class Rewriter(Builder):
 
     def define(self, old: Iterable[Tensor], new: Iterable[Tensor]) -> None:
         """Later readers of the `old` tensors get the `new` ones."""
-        self.new.update(zip(old, new, strict=True))
+        for before, after in zip(old, new, strict=True):
+            self.new[before] = after
 
     def visit(self, node: Node, visitor: Visitor | None = None) -> None:
         """Replaces `node` by what `visitor` makes of it and its new operands, or else by a copy."""

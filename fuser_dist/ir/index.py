@@ -58,15 +58,26 @@ class Index:
     __slots__ = ("constant", "high", "key", "loops", "low", "terms")
 
     def __init__(self, terms: Iterable[tuple[Atom, int]] = (), constant: int = 0) -> None:
-        summed: dict[Atom, int] = {}
+        atoms: dict[str, Atom] = {}
+        summed: dict[str, int] = {}
         for atom, coefficient in terms:
-            summed[atom] = summed.get(atom, 0) + coefficient
-        self.terms = {a: c for a, c in sorted(summed.items(), key=lambda t: t[0].key) if c}
-        self.constant = constant
-        self.key = "+".join([*(f"{c}*{a.key}" for a, c in self.terms.items()), str(constant)])
-        self.low = constant + sum(c * a.high for a, c in self.terms.items() if c < 0)
-        self.high = constant + sum(c * a.high for a, c in self.terms.items() if c > 0)
-        self.loops: frozenset[str] = frozenset().union(*(atom.loops for atom in self.terms))
+            atoms.setdefault(atom.key, atom)
+            summed[atom.key] = summed.get(atom.key, 0) + coefficient
+        self.terms: dict[Atom, int] = {}
+        self.constant = self.low = self.high = constant
+        self.loops: frozenset[str] = frozenset()
+        text = ""
+        for key, coefficient in sorted(summed.items()):
+            if coefficient:
+                atom = atoms[key]
+                self.terms[atom] = coefficient
+                self.loops |= atom.loops
+                text += f"{coefficient}*{key}+"
+                if coefficient > 0:
+                    self.high += coefficient * atom.high
+                else:
+                    self.low += coefficient * atom.high
+        self.key = f"{text}{constant}"
 
     @staticmethod
     def of(atom: Atom) -> "Index":
@@ -84,6 +95,8 @@ class Index:
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
             return Index(self.terms.items(), self.constant + other) if other else self
+        if self is ZERO or other is ZERO:
+            return (other if self is ZERO else self)._rejoined()
         terms = [*self.terms.items(), *other.terms.items()]
         return Index(terms, self.constant + other.constant)._rejoined()
 
@@ -91,7 +104,7 @@ class Index:
         return self + other * -1
 
     def __mul__(self, factor: int) -> "Index":
-        if factor == 1:
+        if factor == 1 or self is ZERO:
             return self
         return Index([(a, c * factor) for a, c in self.terms.items()], self.constant * factor)
 
@@ -108,6 +121,8 @@ class Index:
         return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
 
     def _divide(self, divisor: int) -> tuple["Index", "Index"]:
+        if divisor == 1:
+            return self, ZERO
         quotient, rest = self.separate(divisor)
         if rest.low < 0:
             quotient, rest = ZERO, self

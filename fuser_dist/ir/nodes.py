@@ -111,9 +111,11 @@ class Node:
         self.inputs: Final = inputs
         self.line: Final = line
         self.scope: Final = scope
-        self.outputs: Final[tuple[Tensor, ...]] = tuple(
-            [Tensor(*t, shardings[i] if shardings else None, self) for i, t in enumerate(types)]
-        )
+        outputs: list[Tensor] = []
+        for shape, dtype in types:
+            sharding = shardings[len(outputs)] if shardings else None
+            outputs.append(Tensor(shape, dtype, sharding, self))
+        self.outputs: Final = tuple(outputs)
 
     @property
     def rule(self) -> Rule:

@@ -91,8 +91,10 @@ class Forecast:
         behind: dict[Node | None, list[Node]] = {}  # the working nodes that any node stands for
         working: dict[Node, Role] = {}
         for node in nodes:
-            found = [s for t in node.inputs if t.node in behind for s in behind[t.node]]
-            found = list(dict.fromkeys(found)) if found[1:] else found
+            found: list[Node] = []
+            for tensor in node.inputs:
+                if more := behind.get(tensor.node):
+                    found = list(dict.fromkeys(found + more)) if found else more
             if (own := role(node)) is Role.FREE:
                 behind[node] = found
             else:
@@ -110,16 +112,17 @@ class Forecast:
                 call, at = (offer.nodes, offer.at) if offer else ((node,), node)
                 step |= dict.fromkeys(call, node)
                 after |= dict.fromkeys(call, order[at])
-            elif node not in after:
-                after[node] = max([after[source] for source in sources[node]], default=-1)
+            last = -1
             for source in sources[node]:
                 readers[source].append(node)
+                last = max(last, after[source])
+            after.setdefault(node, last)
 
         generated = [node for node in roles if node not in step]
         for node in reversed(generated):  # what is inlined runs with its first reader
             inlined = roles[node] is Role.INLINED and self.around.results.isdisjoint(node.outputs)
             if inlined and readers[node] and step.keys().isdisjoint(readers[node]):
-                after[node] = min([after[reader] for reader in readers[node]])
+                after[node] = min(map(after.__getitem__, readers[node]))
         for first in generated:
             stack = [] if first in step else [first]
             while stack:

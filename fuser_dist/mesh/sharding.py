@@ -67,7 +67,7 @@ class Sharding(NamedTuple):
 
     def largest_shape(self) -> tuple[int, ...]:
         """The shape that every shard fits in."""
-        return _largest_shape(self.shape, self.cuts)
+        return _largest_shape(self.shape, self.cuts) if any(self.cuts) else self.shape
 
     def blocks(self, axis: int, rank: int) -> np.ndarray:
         """The (start, stop) rows of `axis` that `rank` owns. It stores them packed, in order."""

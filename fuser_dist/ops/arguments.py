@@ -74,6 +74,8 @@ def as_axes(axes: Axes, ndim: int, what: str) -> tuple[int, ...]:
 
 
 def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
+    if shapes.count(shapes[0]) == len(shapes):
+        return tuple(shapes[0])
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for i, extent in enumerate(shape, len(result) - len(shape)):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cache, partial
 
 from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer, Store
 from fuser_dist.codegen.loop_nest import LoopNest, device_axes
@@ -200,23 +201,22 @@ def choose_program(
     problem: Problem, space: Pattern, partials: Mapping[Node, int], after_workers: bool
 ) -> RowProgram:
     """Picks the direction of the vectors and their width."""
-    outer = _is_outer(problem, space, partials)
+    probe = cache(partial(_probe, problem, space, partials=partials))
+    size = size_of(space) * size_of(space, False)
+    sums_columns = Level.COLUMN in problem.segment.frame.levels and not partials
+    outer = (
+        size_of(space) != 1
+        and not sums_columns
+        and runs_across_rows(probe(False, 1).indexer, size, space[-1][1])
+    )
     fixed = after_workers and not outer  # the number of columns is known only at launch
 
     def attempt(width: int) -> tuple[Indexer, RowProgram]:
-        program = _probe(problem, space, outer, width, partials)
+        program = probe(outer, width)
         return program.indexer, program
 
-    size = size_of(space) * size_of(space, False)
     _, program = widest(attempt, size, lambda w: size_of(space, outer) % w == 0 and not fixed)
     return program if outer or partials else _skewed(problem, space, program)
-
-
-def _is_outer(problem: Problem, space: Pattern, partials: Mapping[Node, int]) -> bool:
-    if size_of(space) == 1 or (Level.COLUMN in problem.segment.frame.levels and not partials):
-        return False
-    indexer = _probe(problem, space, False, 1, partials).indexer
-    return runs_across_rows(indexer, size_of(space) * size_of(space, False), space[-1][1])
 
 
 def _skewed(problem: Problem, space: Pattern, plain: RowProgram) -> RowProgram:

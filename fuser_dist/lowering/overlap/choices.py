@@ -85,10 +85,9 @@ def _best_count(
             break
         cut = pipeline(stream, chunked, count)
         ordered = order(cut, rates)
-        if ordered.seconds > best.seconds:
-            break
-        if ordered.seconds < best.seconds - gain:
-            fusion, best = cut, ordered
+        if ordered.seconds >= best.seconds - gain:
+            break  # the next doubling would gain less still
+        fusion, best = cut, ordered
     return fusion, best
 
 
