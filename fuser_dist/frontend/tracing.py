@@ -24,7 +24,7 @@ from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.mesh.spec import Spec, parse_spec
 from fuser_dist.ops.arguments import check_size
-from fuser_dist.ops.attending import with_portable_masks
+from fuser_dist.ops.attention_op import with_portable_masks
 from fuser_dist.ops.hand_schedule import with_hand_schedules
 from fuser_dist.ops.placement import follow
 from fuser_dist.ops.tensor_view import TensorView, as_view

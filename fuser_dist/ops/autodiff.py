@@ -79,6 +79,27 @@ def pull_back(
     return [totals.get(view.tensor) for view in inputs]
 
 
+def plain_cotangent(
+    nodes: Sequence[Node], operand: TensorView, result: TensorView, cotangent: TensorView
+) -> TensorView:
+    """That of `operand`, through views, elementwise ops and look-ups. It needs no trace."""
+    varying = {operand.tensor}
+    for node in nodes:
+        if not varying.isdisjoint(node.inputs) and node.outputs[0].dtype in FLOATS:
+            varying.update(node.outputs)
+    totals = {result.tensor: cotangent}
+    for node in reversed(nodes):
+        if node.outputs[0] in varying and (g := totals.get(node.outputs[0])) is not None:
+            views = [list(map(TensorView, own)) for own in (node.inputs, node.outputs)]
+            for tensor, grad in zip(node.inputs, node.op.gradient([g], *views) or (), strict=True):
+                if grad is not None and tensor in varying:
+                    if isinstance(grad, TraceError):
+                        raise grad
+                    grad = _fit(grad, tensor)
+                    totals[tensor] = totals[tensor] + grad if tensor in totals else grad
+    return totals.get(operand.tensor, ops.zeros(operand.shape, operand.dtype))
+
+
 def _forward_order(
     nodes: Sequence[Node], inputs: Sequence[TensorView], varying: set[Tensor]
 ) -> list[Node | TensorView]:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from fuser_dist.ir.target import Target
-from fuser_dist.ops.attending import Attention
+from fuser_dist.ops.attention_op import Attention
 from fuser_dist.runtime.cpu import CpuBackend, CpuExecutable
 from fuser_dist.runtime.kernel_arguments import bind
 
@@ -82,7 +82,7 @@ class EmulatedExecutable(CpuExecutable):
         q, k, v, seed, offset, *rest = arrays[: len(kernel.reads)]
         rows = np.arange(q[..., 0].size).reshape(*q.shape[:3], 1) * k.shape[2] + offset
         q, k, v, *rest = (x.astype(np.float32) for x in (q, k, v, *rest))
-        results = op.numpy(q, k, v, seed, 0, rows, *rest)
+        results = op.numpy(q, k, v, seed, 0, rows, np.arange(k.shape[2])[None, None, None], *rest)
         for array, result in zip(arrays[len(kernel.reads) :], results, strict=False):
             array[...] = result
 

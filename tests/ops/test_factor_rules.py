@@ -22,6 +22,7 @@ from fuser_dist.ir.nodes import Op, Tensor
 from fuser_dist.lowering.local.localize import localize
 from fuser_dist.lowering.spmd.propagate import place
 from fuser_dist.mesh.spec import parse_spec
+from fuser_dist.ops.attention_op import ScoresGradient
 from fuser_dist.ops.creation import Table
 from fuser_dist.ops.elementwise import OrderKey
 from fuser_dist.ops.pointwise import Marker
@@ -54,6 +55,9 @@ OTHERS = [
     lambda x, y, i: ops.conv(x, x[:, :, :3], stride=2, padding=1),
     lambda x, y, i: ops.attention(x, x[:1], x[1:], True, dropout_p=0.5, seed=3),
     lambda x, y, i: ops.attention(x, x[:1], x[1:], dropout_p=0.5, seed=3),
+    lambda x, y, i: ops.attention(
+        x[:, None], x[:, None], x[:, None], True, y[0, 0], y[1][i[0]] * y[2], softcap=2.0
+    ),
 ]
 
 
@@ -197,5 +201,5 @@ def test_every_rule_holds():
         check_rule(rng, *sample)
         check_linearity(*sample)
     # These exist only in one rank's own program, and so are never cut.
-    for op in set(declared_ops()) - {Table, RunTotals, LastPositions}:
+    for op in set(declared_ops()) - {Table, RunTotals, LastPositions, ScoresGradient}:
         assert any(isinstance(node.op, op) for node, *_ in samples), f"no call reaches {op}"

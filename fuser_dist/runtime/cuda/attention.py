@@ -8,7 +8,7 @@ from fuser_dist.collectives.communicator import world
 from fuser_dist.errors import warn
 from fuser_dist.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
 from fuser_dist.ir.target import Target
-from fuser_dist.ops.attending import Attention
+from fuser_dist.ops.attention_op import Attention
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.steps import Kernel
 from fuser_dist.runtime.cuda.releases import owned
