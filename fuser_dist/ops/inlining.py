@@ -105,7 +105,7 @@ class _Reader:
         key = (tensor, axes, frozen)
         if key not in self.known:
             node = tensor.node if depth < _DEEPEST else None
-            found = node and self._through(node, axes, frozen, depth + 1)
+            found = self._through(node, axes, frozen, depth + 1) if node else None
             self.known[key] = self._leaf(tensor, axes, frozen) if found is None else found
         return self.known[key]
 
