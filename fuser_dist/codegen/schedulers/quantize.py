@@ -22,7 +22,6 @@ from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.mesh.parallel_type import ParallelType as P
 from fuser_dist.ops.quantizing import BLOCK, LANES
 
-PATCHES = BLOCK // LANES  # threads along each side of the tile
 BYTES_IN_FLIGHT = 512  # of one thread
 _MAIN, _TURNED = ("line", "vector"), ("turned_line", "turned_vector")  # the roles within a tile
 
