@@ -42,6 +42,7 @@ SMALL = replace(
     num_key_value_heads=2,
 )
 STEPS, BATCH, LENGTH, RATE, LAST_STEPS = 200, 16, 256, 2e-3, 20
+SEEDS, WAYS = 8, ((BF16, None), (BF16, "fp8"), (np.dtype(np.float32), None))
 
 
 def layer_gradients(precision, x, weights, cotangent):
@@ -98,24 +99,37 @@ def layer(kernels=False):
             print(f"{own.end_ms - own.start_ms:7.3f} ms  {own.name}: {own.what[:60]}")
 
 
+def last_loss(batches, dtype, precision):
+    state, losses = models.new_state(random_weights(SMALL, np.float32)), []
+    for step, batch in enumerate(batches):
+        rate = RATE * min((step + 1) / 20, (STEPS - step) / (STEPS - 20))
+        state, own = models.train_step(
+            SMALL, state, batch[:, :-1], batch[:, 1:], rate, dtype=dtype, precision=precision
+        )
+        losses.append(own)
+    return np.mean([own.item() for own in losses[-LAST_STEPS:]])
+
+
 def loss():
-    """Both start from the same weights, and see the same batches of bytes."""
+    """For each seed, both start from the same weights and see the same batches of bytes.
+
+    Training amplifies any rounding, so a run in float32 shows how far two runs part anyway.
+    """
     pages = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
     text = np.frombuffer(b"".join(page.read_bytes() for page in pages), np.uint8).astype(np.int64)
-    starts = np.random.default_rng(0).integers(len(text) - LENGTH, size=(STEPS, BATCH, 1))
     ends = []
-    for precision in PRECISIONS:
-        model, losses = replace(SMALL, precision=precision), []
-        state = models.new_state(random_weights(model, np.float32))
-        for step, batch in enumerate(text[starts + np.arange(LENGTH + 1)]):
-            rate = RATE * min((step + 1) / 20, (STEPS - step) / (STEPS - 20))
-            state, own = models.train_step(
-                model, state, batch[:, :-1], batch[:, 1:], rate, dtype=BF16
-            )
-            losses.append(float(own.item()))
-        ends.append(np.mean(losses[-LAST_STEPS:]))
-        print(f"loss in {precision or 'bfloat16'}: {losses[0]:.4f} to {ends[-1]:.4f}")
-    print(f"FP8 ends {ends[1] / ends[0] - 1:+.2%} from bfloat16, on {len(text)} bytes of text")
+    for seed in range(SEEDS):
+        starts = np.random.default_rng(seed).integers(len(text) - LENGTH, size=(STEPS, BATCH, 1))
+        batches = text[starts + np.arange(LENGTH + 1)]
+        ends.append([last_loss(batches, *way) for way in WAYS])
+        print(f"seed {seed}:", compared(*ends[-1]), flush=True)
+    print(f"mean, on {len(text)} bytes of text:", compared(*np.mean(ends, 0)))
+
+
+def compared(plain, fp8, wide):
+    return (
+        f"bfloat16 ends at {plain:.4f}, FP8 {fp8 / plain - 1:+.2%}, float32 {wide / plain - 1:+.2%}"
+    )
 
 
 if __name__ == "__main__":

@@ -121,25 +121,40 @@ def test_training_options_follow_pytorch(tmp_path, monkeypatch, kind, stages, sp
     np.testing.assert_allclose(run_ranks(2, rank)[0], wanted, rtol=1e-4)
 
 
+def in_a_pipeline(source, folder):
+    """The figures of 20 steps on 2 stages by 2 by 2. It saves the state after 17."""
+    meshes = [fuser.DeviceMesh(own) for own in np.arange(8).reshape(2, 2, 2)]
+    state = models.new_state(source.weights(meshes, stored="y", experts="y"))
+    state, before = our_steps(source, state, 17, meshes[0], ("y", None), microbatches=2)
+    models.save_state(state, source, folder)
+    return before + our_steps(source, state, 3, meshes[0], ("y", None), microbatches=2)[1]
+
+
+def on_three_ranks(source, folder):
+    state = models.load_state(source, folder, mesh_of(3), experts="x")
+    return our_steps(source, state, 3, mesh_of(3), None, microbatches=2)
+
+
+@pytest.mark.mpi(min_size=8)
+def test_experts_train_in_a_pipeline_of_processes(tmp_path):
+    theirs, source = saved(tmp_path, "mixtral")
+    folder = fuser.world().allgather(tmp_path)[0] / "state"
+    figures = in_a_pipeline(source, folder)
+    np.testing.assert_allclose(figures, list(their_steps(theirs, 20, 2)), rtol=1e-3)
+    np.testing.assert_allclose(on_three_ranks(source, folder)[1], figures[17:], rtol=1e-4)
+
+
 def test_experts_train_in_a_pipeline_resume_elsewhere_and_export(tmp_path):
     theirs, source = saved(tmp_path / "source", "mixtral")
-    meshes = [fuser.DeviceMesh(own) for own in np.arange(8).reshape(2, 2, 2)]
-
-    def first():
-        state = models.new_state(source.weights(meshes, stored="y", experts="y"))
-        state, before = our_steps(source, state, 17, meshes[0], ("y", None), microbatches=2)
-        models.save_state(state, source, tmp_path / "state")
-        return before + our_steps(source, state, 3, meshes[0], ("y", None), microbatches=2)[1]
 
     def resumed():
-        state = models.load_state(source, tmp_path / "state", mesh_of(3), experts="x")
-        state, after = our_steps(source, state, 3, mesh_of(3), None, microbatches=2)
+        state, after = on_three_ranks(source, tmp_path / "state")
         models.export(state.weights, source, tmp_path / "export")
         with pytest.raises(models.CheckpointError, match="not an earlier export"):
             models.export(state.weights, source, tmp_path / "source")
         return after
 
-    figures = run_ranks(8, first)[0]
+    figures = run_ranks(8, partial(in_a_pipeline, source, tmp_path / "state"))[0]
     np.testing.assert_allclose(figures, list(their_steps(theirs, 20, 2)), rtol=1e-3)
     np.testing.assert_allclose(run_ranks(3, resumed)[0], figures[17:], rtol=1e-4)
     exported = transformers.AutoModelForCausalLM.from_pretrained(
