@@ -21,7 +21,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 def compile_source(source: str, arch: int) -> bytes:
     """The cubin for sm_`arch`, from the kernel cache if it is there."""
     # Hopper's tensor cores are outside the instruction set that later GPUs keep.
-    suffix = "a" if "wgmma." in source else ""
+    suffix = "a" if arch == 90 and "wgmma." in source else ""
     options = [*OPTIONS, f"--gpu-architecture=sm_{arch}{suffix}"]
     compiler = "nvrtc {}.{}".format(*_checked(nvrtc.nvrtcVersion()))
     return cached([source, *options, compiler], lambda: _compile(source, options))

@@ -44,7 +44,7 @@ DEVICE unsigned __ballot_sync(unsigned, bool vote) {
   return bits;
 }
 DEVICE int __popc(unsigned bits) { return __builtin_popcount(bits); }
-DEVICE void atomicAdd(int* to, int value) { *to += value; }
+DEVICE int atomicAdd(int* to, int value) { return (*to += value) - value; }
 DEVICE int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 template <typename T> DEVICE T* in_block(T* own, int block) {
@@ -89,6 +89,8 @@ BINARY(atan2) BINARY(hypot) BINARY(pow) BINARY(fmod) BINARY(copysign) BINARY(nex
 #define isfinite(x) bool(__builtin_isfinite(x))
 #define signbit(x) bool(__builtin_signbit(x))
 #define __expf(x) exp(x)
+#define fmaf __builtin_fmaf
+#define fmaxf __builtin_fmaxf
 DEVICE float logistic(float x) { return 1 / (1 + exp(-x)); }
 template <typename T> DEVICE T rsqrt(T x) { return 1 / sqrt(x); }
 

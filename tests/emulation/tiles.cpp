@@ -10,6 +10,7 @@ struct Multiplication { Product product; std::array<unsigned, 4> a_words; int gr
 struct Engines { std::deque<Box> stores; std::deque<Multiplication> products; int store_groups, product_groups; bool is_open; };
 
 std::map<Barrier*, std::vector<Box>> loads;
+std::map<Barrier*, std::vector<Copy>> plain_loads;
 Engines engines[8 * 1024];
 
 long swizzle(long offset) { return offset ^ (offset >> 7 & 7) << 4; }
@@ -54,6 +55,7 @@ bool has_ended(void* subject, long parity) {
       each_piece(box, [](char* to, const char* from, long bytes) { memset(to, 0, 16), memcpy(to, from, bytes); });
       barrier->bytes -= box_rows(box.map) * 128;
     }
+    for (const Copy& copy : std::exchange(plain_loads[barrier], {})) memcpy(copy.to, copy.from, copy.bytes), barrier->bytes -= copy.bytes;
     end_phase_if_done(barrier);
   }
   return barrier->parity != parity;
@@ -123,6 +125,12 @@ void load_box(void* to, const TensorMap& map, Barrier* barrier, int x, int y, in
   memset(to, 0xff, box_rows(map) * 128);
 }
 
+void load_bytes(void* to, const void* from, int bytes, Barrier* barrier) {
+  if (((long)to | (long)from | bytes) % 16) fail("a misaligned load of bytes");
+  plain_loads[barrier].push_back({to, from, bytes});
+  memset(to, 0xff, bytes);
+}
+
 void store_box(const TensorMap& map, const void* from, int x, int y, int z, int w) {
   if (x < 0 || y < 0 || z < 0 || w < 0) fail("a store at a negative coordinate");
   engines[current].stores.push_back(box_at(map, from, x, y, z, w));
@@ -164,4 +172,23 @@ void store_fragment(void* to, const unsigned* words) {
 }
 void load_fragment(unsigned* words, const void* from) {
   for (char* place : fragment_places(from)) memcpy(words++, place, 4);
+}
+void load_transposed_fragment(unsigned* words, const void* from) {
+  if ((long)from % 16) fail("a misaligned fragment");
+  const unsigned long long* rows = share_in_warp((unsigned long long)from);
+  const int lane = current % threads % 32;
+  for (int i = 0; i < 8; ++i) memcpy((char*)words + 2 * i, (char*)rows[i / 2 * 8 + lane % 4 * 2 + i % 2] + lane / 4 * 2, 2);
+}
+
+void add_warp_product(float* sums, const unsigned* a, const unsigned* b, bool is_bfloat16) {
+  const int lane = current % threads % 32;
+  const auto terms_of = [&](float* terms, const unsigned long long* words, int quad) {
+    for (int k = 0; k < 16; ++k) terms[k] = widened(words[quad * 4 + k % 8 / 2] >> (k / 8 * 32 + k % 2 * 16), is_bfloat16);
+  };
+  float rows[2][16], columns[2][16];
+  for (int half = 0; half < 2; ++half) terms_of(rows[half], share_in_warp(a[half] | (unsigned long long)a[half + 2] << 32), lane / 4);
+  const unsigned long long* words = share_in_warp(b[0] | (unsigned long long)b[1] << 32);
+  for (int i = 0; i < 2; ++i) terms_of(columns[i], words, lane % 4 * 2 + i);
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 16; ++k) sums[i] += rows[i / 2][k] * columns[i % 2][k];
 }

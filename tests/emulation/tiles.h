@@ -27,6 +27,9 @@ void close_products();
 void finish_products(int left);
 void store_fragment(void* to, const unsigned* words);
 void load_fragment(unsigned* words, const void* from);
+void load_transposed_fragment(unsigned* words, const void* from);
+void load_bytes(void* to, const void* from, int bytes, Barrier* barrier);
+void add_warp_product(float* sums, const unsigned* a, const unsigned* b, bool is_bfloat16);
 
 #ifdef FUSER_HOST
 void sync_some(int number, int threads);
@@ -66,4 +69,17 @@ template <typename T, bool B_TRANSPOSED, int COUNT>
 DEVICE void multiply(float (&sums)[COUNT], const unsigned* a, unsigned long long b, bool adds) {
   queue_product({sums, 2 * COUNT, __is_same(T, bfloat16), false, B_TRANSPOSED, adds, 0, b, a});
 }
+
+// The twins of warp_tiles.cuh.
+template <typename T> DEVICE void multiply_in_warp(float* sums, const unsigned* a, const unsigned* b) {
+  add_warp_product(sums, a, b, __is_same(T, bfloat16));
+}
+DEVICE void copy_or_clear(void* to, const void* from, bool inside) {
+  static const char zeros[16] = {};
+  expect_aligned(from, 16), start_copy<16>(to, inside ? from : zeros);
+}
+DEVICE void arrive_after_copies(Barrier* barrier) { close_copies(), finish_copies(0), arrive(barrier); }
+DEVICE void poll_for(Barrier* barrier, int parity) { wait_for(barrier, parity); }
+DEVICE float quick_exp2(float x) { return exp2(x); }
+DEVICE float quick_tanh(float x) { return tanh(x); }
 #endif
