@@ -6,6 +6,7 @@ tensors, and the mask and the bias as lambdas. docs/attention.md has the design.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fuser_dist.codegen.launch import Code, Launch, Number, Pointer
@@ -85,7 +86,8 @@ class _Lowering:
             self._forward(tilings[0])
         else:
             self._backward(tilings)
-        return Code(tuple(self.launches), tuple(self.scratch))
+        launches = (replace(own, scheduler=self.task.segment.scheduler) for own in self.launches)
+        return Code(tuple(launches), tuple(self.scratch))
 
     def _partial(self, whole: Array, tiling: Tiling, size: int = 0) -> Array:
         if tiling.parts == 1:

@@ -106,21 +106,29 @@ class Tiling(NamedTuple):
         return ceil_div(heads, max(heads // least, 1))
 
 
-def backward_jobs(form: Form) -> list[Job]:
-    if form.sums(Job.KEYS_AND_VALUES) <= (128 if form.warp_groups else 64):
-        return [Job.QUERIES, Job.KEYS_AND_VALUES]
-    return [Job.QUERIES, Job.KEYS, Job.VALUES]
+def choose_tilings(form: Form, target: Target) -> list[Tiling] | None:
+    """That of forward, then those of backward. None if shared memory is too small."""
+    together = form.sums(Job.KEYS_AND_VALUES) <= (128 if form.warp_groups else 64)
+    last = [Job.KEYS_AND_VALUES] if together else [Job.KEYS, Job.VALUES]
+    tilings: list[Tiling] = []
+    for job in (Job.RESULT, Job.QUERIES, *last):
+        # The queries' kernel leaves a softmax for whole tiles of its rows, and no more.
+        tiling = _choose(form, job, tilings[1].rows if job.transposed else 128, target)
+        if tiling is None:
+            return None
+        tilings.append(tiling)
+    return tilings
 
 
-def choose_tiling(form: Form, job: Job, target: Target) -> Tiling | None:
-    """The largest tile that fits the registers, with at least two stages. None if none fits."""
+def _choose(form: Form, job: Job, widest: int, target: Target) -> Tiling | None:
+    """The largest tile that fits the registers, with two stages if it can have them."""
     heads = 1
     if job is Job.RESULT and form.queries <= TEAM_ROWS // 2:  # the heads of a group share rows
         heads = TEAM_ROWS // power_of_two(form.queries)
     is_short = form.rows(job) <= TEAM_ROWS
     for stages in (2, 1):
         for rows in (TEAM_ROWS,) if is_short else (2 * TEAM_ROWS, TEAM_ROWS):
-            for columns in (128, 64, 32):
+            for columns in (n for n in (128, 64, 32) if n <= widest):
                 tiling = Tiling(job, rows, columns, stages, heads=heads)
                 if _fits_registers(form, tiling) and _fits(form, tiling, target):
                     return _in_parts(form, _deepened(form, tiling, target), target)

@@ -8,9 +8,7 @@ from fuser_dist.codegen.schedulers.attention_tiles import (
     LARGEST_HEAD,
     TEAM_ROWS,
     Form,
-    Job,
-    backward_jobs,
-    choose_tiling,
+    choose_tilings,
 )
 from fuser_dist.codegen.tile_instructions import TILE_ARCH
 from fuser_dist.errors import BackendError
@@ -63,11 +61,10 @@ def offer_attention(node: Node, around: Surroundings) -> Offer | str | None:
     )
     if setting == "auto" and _library_wins(op, node, form, target):
         return "cuDNN is as fast as a generated attention"
-    found = [choose_tiling(form, job, target) for job in (Job.RESULT, *backward_jobs(form))]
-    forward, *backward = found
-    tilings = tuple(filter(None, backward if op.is_backward else [forward]))
-    if None in found:
+    found = choose_tilings(form, target)
+    if found is None:
         return "a generated attention's tiles do not fit this GPU's shared memory"
+    tilings = tuple(found[1:] if op.is_backward else found[:1])
 
     types = tuple((tensor.shape, tensor.dtype) for tensor in node.inputs)
     parts = op.parts(range(len(types)))

@@ -11,6 +11,7 @@ from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.ir.target import Target
 from fuser_dist.lowering.local.accumulating import offer_accumulating_gemm
+from fuser_dist.lowering.local.attention import offer_attention
 from fuser_dist.lowering.local.gemm import offer_gemm
 from fuser_dist.lowering.local.grouped_gemm import offer_grouped_gemm
 from fuser_dist.lowering.local.offers import Offer, Provider, Surroundings
@@ -22,6 +23,7 @@ PROVIDERS: list[Provider] = [
     offer_accumulating_gemm,
     offer_gemm,
     offer_grouped_gemm,
+    offer_attention,
 ]
 
 

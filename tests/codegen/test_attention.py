@@ -1,0 +1,182 @@
+"""Generated attention against float64, on both sets of tile instructions."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import fuser_dist as fuser
+from fuser_dist import ops
+from fuser_dist.ops.random import drop_threshold, numpy_bits
+from tests.codegen.kernel_checks import normal, on_device
+from tests.support import BF16, assert_close
+
+SEED = 7
+
+
+class Case(NamedTuple):
+    """`mask` gets NumPy or `ops`, the positions of queries and keys, and `data`."""
+
+    batch: int
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    size: int = 64
+    value_size: int = 0
+    mask: Callable | None = None
+    data: tuple = ()
+    options: dict = {}  # noqa: RUF012
+    dtype: np.dtype = BF16
+    backward: bool = True
+
+    def arrays(self):
+        b, e = self.batch, self.value_size or self.size
+        of_queries, of_keys = (b, self.heads, self.queries), (b, self.key_heads, self.keys)
+        shapes = (*of_queries, self.size), (*of_keys, self.size), (*of_keys, e), (*of_queries, e)
+        return [normal(*shape, dtype=self.dtype, seed=i) for i, shape in enumerate(shapes)]
+
+    def masked(self, xp, data):
+        rows, columns = xp.arange(self.queries)[:, None], xp.arange(self.keys)[None]
+        return self.mask and self.mask(xp, rows, columns, *data)
+
+    def run(self, q, k, v, g, *data):
+        def attend(q, k, v):
+            return ops.attention(q, k, v, mask=self.masked(ops, data), seed=SEED, **self.options)
+
+        if not self.backward:
+            return (attend(q, k, v),)
+        result, pullback = fuser.vjp(attend, q, k, v)
+        return result, *pullback(g)
+
+    def oracle(self):
+        q, k, v, g = (x.astype(np.float64) for x in self.arrays())
+        k, v = (np.repeat(x, self.heads // self.key_heads, 1) for x in (k, v))
+        scale, cap = self.options.get("scale", self.size**-0.5), self.options.get("softcap")
+        scores = q @ k.mT * scale
+        scores, slope = (cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2) if cap else (scores, 1)
+        if (mask := self.masked(np, self.data)) is not None:
+            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+        if self.options.get("causal"):
+            scores = np.where(np.tri(self.queries, self.keys, dtype=bool), scores, -np.inf)
+        weights = np.exp(scores - np.nan_to_num(scores.max(-1, keepdims=True), neginf=0))
+        weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
+        spared = 1
+        if p := self.options.get("dropout_p"):
+            bits = numpy_bits(16, SEED, 0, np.arange(scores.size).reshape(scores.shape))
+            spared = (bits >= drop_threshold(p)) / (1 - p)
+        result = weights * spared @ v
+        pulled = weights * (g @ v.mT * spared - (g * result).sum(-1, keepdims=True)) * slope * scale
+
+        def by_key_head(x):
+            return x.reshape(self.batch, self.key_heads, -1, *x.shape[2:]).sum(2)
+
+        return result, pulled @ k, by_key_head(pulled.mT @ q), by_key_head((weights * spared).mT @ g)
+
+    def check(self):
+        arrays, jitted = (*self.arrays(), *self.data), fuser.jit(lambda *own: self.run(*own))
+        kernels = jitted.plan(*arrays, backend="cuda").kernels
+        assert not any(kernel.is_library for kernel in kernels)
+        for got, wanted in zip(jitted(*map(on_device, arrays)), self.oracle(), strict=False):
+            assert_close(got.gather(), wanted, 6e-3 if self.dtype == BF16 else 1.5e-3)
+        return kernels
+
+
+def documents(batch, length, mean):
+    """Their ids come in no order."""
+    rng = np.random.default_rng(length)
+    ids = rng.permutation(length)[np.cumsum(rng.random((batch, length)) < 1 / mean, 1)]
+    return (ids.astype(np.int32),)
+
+
+def same_document(xp, i, j, ids):
+    return ids[:, None, :, None] == ids[:, None, None, :]
+
+
+def window(xp, i, j):
+    return (j <= i) & (i - j < 150)
+
+
+def padding(xp, i, j, lengths):
+    return j < lengths[:, None, None, None]
+
+
+def alibi(xp, i, j, slopes):
+    return xp.where(j <= i, slopes[:, None, None] * (j - i), -np.inf)
+
+
+def given(xp, i, j, mask):
+    return mask
+
+
+def relative(xp, i, j, table):
+    return table[xp.minimum(xp.abs(i - j), 31)]
+
+
+def lengths(*counts):
+    return (np.array(counts, np.int32),)
+
+
+def slopes(heads):
+    return (np.geomspace(0.2, 0.01, heads, dtype=np.float32),)
+
+
+def stored(*shape):
+    """Blocks of all three kinds, and rows that see nothing."""
+    mask = np.random.default_rng(0).random(shape) < 0.5
+    mask[..., :128, :128], mask[..., :128, 128:], mask[..., 130:140, :] = True, False, False
+    return (mask,)
+
+
+def filled(*shape):
+    """As `transformers` writes its masks."""
+    return (np.where(stored(*shape)[0], 0, np.finfo(np.float32).min).astype(np.float32),)
+
+
+CAUSAL, HALF = {"causal": True}, np.dtype(np.float16)
+# These also run on the host, where each kernel takes seconds.
+SMALL = {
+    "documents": Case(1, 2, 1, 270, 270, 24, 8, same_document, documents(1, 270, 90), CAUSAL),
+    "decoding": Case(3, 6, 2, 2, 600, 16, 0, padding, lengths(600, 0, 140), backward=False),
+    "all at once": Case(
+        1, 2, 1, 70, 75, 8, 0, alibi, slopes(2), {"softcap": 2.0, "dropout_p": 0.25}, HALF
+    ),
+}
+LARGE = {
+    "plain": Case(2, 4, 4, 512, 384, 128),
+    "causal": Case(2, 16, 4, 1024, 1024, 128, options=CAUSAL),
+    "many documents": Case(2, 16, 8, 1100, 1100, 128, 0, same_document, documents(2, 1100, 200), CAUSAL),
+    "window": Case(3, 12, 12, 700, 700, 64, mask=window, dtype=HALF),
+    "size 256": Case(1, 4, 2, 600, 600, 256, options={"causal": True, "softcap": 3.0}),
+    "sizes 192 and 128": Case(1, 4, 4, 333, 333, 192, 128, options=CAUSAL),
+    "sizes 80 and 136": Case(2, 2, 1, 200, 515, 80, 136, padding, lengths(0, 300)),
+    "one key head": Case(1, 8, 1, 2048, 2048, 128, options=CAUSAL),
+    "long keys": Case(1, 1, 1, 100, 9000, 96, 0, padding, lengths(8500)),
+    "one query": Case(4, 32, 8, 1, 4096, 128, 0, padding, lengths(1, 4096, 1000, 129), backward=False),
+    "one key": Case(2, 2, 2, 5, 1, 32, backward=False),
+    "few queries, a bias": Case(1, 6, 2, 5, 900, 64, 0, given, (normal(6, 5, 900),)),
+    "stored": Case(2, 4, 2, 300, 400, 64, 0, given, stored(2, 4, 300, 400)),
+    "filled": Case(2, 2, 2, 300, 400, 64, 0, given, filled(2, 1, 300, 400), backward=False),
+    "alibi": Case(1, 8, 8, 512, 512, 128, 0, alibi, slopes(8)),
+    "table": Case(1, 2, 2, 300, 300, 64, 0, relative, (normal(32),)),
+    "dropout": Case(2, 4, 2, 384, 384, 128, mask=window, options={"dropout_p": 0.1}),
+    "odd dropout": Case(1, 3, 3, 257, 301, 64, options={"dropout_p": 0.5, "scale": -0.2}),
+    "dilated": Case(1, 2, 1, 400, 400, mask=lambda xp, i, j: ((i - j) % 3 == 0) & (i // 200 == j // 200)),
+    "no scale": Case(1, 2, 2, 200, 200, options={"causal": True, "scale": 0.0}, backward=False),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_small_cases(monkeypatch, name):
+    monkeypatch.setenv("FUSER_DIST_ATTENTION", "mma" if name == "decoding" else "generated")
+    SMALL[name].check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", ["generated", "mma"])
+@pytest.mark.parametrize("name", SMALL | LARGE)
+def test_all_cases(monkeypatch, name, setting):
+    monkeypatch.setenv("FUSER_DIST_ATTENTION", setting)
+    sources = "".join(kernel.source for kernel in (SMALL | LARGE)[name].check())
+    assert ("wgmma.mma_async" in sources) <= (setting == "generated")
