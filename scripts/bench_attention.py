@@ -236,7 +236,7 @@ def main() -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     print(f"{'ms, forward / with backward':<30}{''.join(f'{s:>17}' for s in SIDES)}{'speedup':>14}", flush=True)
 
-    context, count = multiprocessing.get_context("fork"), min(options.processes, len(cases))
+    context, count = multiprocessing.get_context("spawn"), min(options.processes, len(cases))
     shared = context.Barrier(count), context.Lock(), context.Manager().dict()
     workers = [
         context.Process(target=work, args=(cases[i::count], options, *shared)) for i in range(count)

@@ -79,6 +79,9 @@ DEVICE void copy_or_clear(void* to, const void* from, bool inside) {
   expect_aligned(from, 16), start_copy<16>(to, inside ? from : zeros);
 }
 DEVICE void arrive_after_copies(Barrier* barrier) { close_copies(), finish_copies(0), arrive(barrier); }
+DEVICE void arrive_as_warp(Barrier* barrier) {
+  if (elected()) arrive(barrier);
+}
 DEVICE void poll_for(Barrier* barrier, int parity) { wait_for(barrier, parity); }
 DEVICE float quick_exp2(float x) { return exp2(x); }
 DEVICE float quick_tanh(float x) { return tanh(x); }

@@ -16,7 +16,7 @@ DEVICE void attend(const Scores& rule, const Heads<Result>& results, const Heads
     if (item.steps) {
       float scores[COUNT], capped[COUNT], shrinks[2];
       uint32 weights[COUNT / 2];
-      const char* const queries = stream.receive_rows();
+      const char* const queries = stream.receive_rows(team);
       Step step;
 
       const auto start_scores = [&] {
@@ -65,6 +65,7 @@ DEVICE void attend(const Scores& rule, const Heads<Result>& results, const Heads
         stream.pass_turn(team);
         Tiles::template wait<1>();
         softmax(left == 1);
+        stream.keep_order();
         finish_sums();
         rule.pack(weights, [&](int i) { return scores[i]; });
         if (!Plan::SKIPS_SHRINKING || __ballot_sync(~0u, shrinks[0] != 1 || shrinks[1] != 1)) {
@@ -85,6 +86,7 @@ DEVICE void attend(const Scores& rule, const Heads<Result>& results, const Heads
         store_log_total<Plan::HAS_BIAS || Plan::IN_PARTS>(to, offsets[half] * (Plan::SCALES_LATE ? LN_2 : 1), log(divisor));
       }
     }
+    stream.rejoin();
   }
   stream.take_last_turn(team);
 }
@@ -137,7 +139,7 @@ DEVICE void differentiate_queries(const Scores& rule, const Outcome<T>& outcome,
       if (threadIdx.x % 4 == 0 && item.part == 0) *softmaxes.row(item.batch, rule.head(item, 0), rule.position(item, row_of(half))) = rows[half];
 
     float sums[sums_for(Plan::KEY_SIZE)] = {};
-    const char* const queries = item.steps ? stream.receive_rows() : nullptr;
+    const char* const queries = item.steps ? stream.receive_rows(team) : nullptr;
 #pragma unroll 1
     for (int left = item.steps; left; --left) {
       float scores[COUNT], capped[COUNT], pulls[COUNT];  // the last are the weights' cotangents
@@ -154,7 +156,7 @@ DEVICE void differentiate_queries(const Scores& rule, const Outcome<T>& outcome,
       rule.prepare(scores, capped, item, step);
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) scores[i] = weight_of<Plan>(rule, scores[i], rows[half_of(i)]) * rule.slope(scores[i], capped[i]);
-      pin(scores);
+      pin(scores), stream.keep_order();
 
       Tiles::template wait<0>(), pin(pulls);
       stream.release_seconds();
@@ -166,6 +168,7 @@ DEVICE void differentiate_queries(const Scores& rule, const Outcome<T>& outcome,
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) rule.template store_row<Plan::KEY_SIZE>(gradients, item, half, sums, rule.numbers.scale);
+    stream.rejoin();
   }
   stream.take_last_turn(team);
 }
@@ -182,7 +185,7 @@ DEVICE void differentiate_keys(const Scores& rule, const Heads<Result>& of_keys,
   stream.offer_first_turn(team);
   for (Item item; stream.next(item);) {
     float key_sums[sums_for(Plan::KEY_SIZE)] = {}, value_sums[sums_for(Plan::VALUE_SIZE)] = {};
-    const char* const keys = item.steps ? stream.receive_rows() : nullptr;
+    const char* const keys = item.steps ? stream.receive_rows(team) : nullptr;
 #pragma unroll 1
     for (int left = item.steps; left; --left) {
       float scores[COUNT], capped[COUNT], pulls[COUNT];
@@ -222,6 +225,7 @@ DEVICE void differentiate_keys(const Scores& rule, const Heads<Result>& of_keys,
       if constexpr (FOR_KEYS) rule.template store_row<Plan::KEY_SIZE>(of_keys, item, half, key_sums, rule.numbers.scale);
       if constexpr (FOR_VALUES) rule.template store_row<Plan::VALUE_SIZE>(of_values, item, half, value_sums, rule.dropout_scale());
     }
+    stream.rejoin();
   }
   stream.take_last_turn(team);
 }

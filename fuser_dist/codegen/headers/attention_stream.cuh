@@ -34,11 +34,7 @@ template <typename Plan> struct Stream {
     }
     METHOD Barrier* claim(Barriers& own) const { return Tiles::await(own.emptied + ring.stage, ring.parity ^ 1), own.filled + ring.stage; }
     METHOD int receive(Barriers& own) const { return Tiles::await(own.filled + ring.stage, ring.parity), ring.stage; }
-    METHOD void release(Barriers& own) {
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) arrive(own.emptied + ring.stage);
-      ring.advance();
-    }
+    METHOD void release(Barriers& own) { arrive_as_warp(own.emptied + ring.stage), ring.advance(); }
   };
 
   struct Shared {
@@ -184,13 +180,23 @@ template <typename Plan> struct Stream {
     return item.steps >= 0;
   }
 
+  // Ends each item. Only some lanes store, and without this the assembler takes the whole loop for
+  // divergent: it then keeps the products' operands out of its uniform registers.
+  DEVICE void rejoin() { __syncwarp(); }
+
   // The team's first row in the first of the kept tensors. That in the second is ROWS * KEY_BYTES on.
-  METHOD const char* receive_rows() const { return shared().kept[kept.receive(shared().kept_barriers)] + team() * 64 * SLAB_ROW_BYTES; }
+  METHOD const char* receive_rows(int team) const { return shared().kept[kept.receive(shared().kept_barriers)] + team * 64 * SLAB_ROW_BYTES; }
   METHOD const char* receive_firsts() const { return shared().firsts[firsts.receive(shared().first_barriers)]; }
   METHOD const char* receive_seconds() const { return shared().seconds[seconds.receive(shared().second_barriers)]; }
   METHOD void release_rows() { kept.release(shared().kept_barriers); }
   METHOD void release_firsts() { firsts.release(shared().first_barriers); }
   METHOD void release_seconds() { seconds.release(shared().second_barriers); }
+
+  // The assembler would move a wait for products ahead of the arithmetic that should hide them, but
+  // not across a loop. This wait for the seconds in hand is one, and returns at once.
+  METHOD void keep_order() const {
+    if constexpr (Plan::KEEPS_ORDER) receive_seconds();
+  }
 
   // These come with the firsts.
   METHOD const Softmax* softmaxes() const { return shared().softmaxes[firsts.ring.stage]; }

@@ -29,6 +29,13 @@ DEVICE void arrive_after_copies(Barrier* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
+// The warp arrives once. A branch here could make the compiler doubt that its lanes stay together.
+DEVICE void arrive_as_warp(Barrier* barrier) {
+  __syncwarp();
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
+               ::"r"(shared_address(barrier)), "r"(threadIdx.x % 32) : "memory");
+}
+
 // `wait_for`, for GPUs that cannot sleep at a barrier.
 DEVICE void poll_for(Barrier* barrier, int parity) {
   for (uint32 polls = 0; !has_ended(barrier, parity); ++polls) {

@@ -324,6 +324,7 @@ class _Kernel:
             "FOR_VALUES": job in (Job.KEYS_AND_VALUES, Job.VALUES),
             "IN_PARTS": tiling.parts > 1,
             "TAKES_TURNS": tiling.takes_turns and form.warp_groups,
+            "KEEPS_ORDER": tiling.keeps_order and form.warp_groups,
             "SKIPS_SHRINKING": tiling.skips_shrinking,
             "RAGGED_ROWS": form.rows(job) % (tiling.rows // tiling.heads) > 0,
             "RAGGED_COLUMNS": form.columns(job) % tiling.columns > 0,

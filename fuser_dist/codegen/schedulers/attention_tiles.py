@@ -11,7 +11,7 @@ TEAM_ROWS = 64
 LARGEST_HEAD = 256
 _NOTES_BYTES = 512  # of barriers, and of what the loader tells the teams
 _MOST_STAGES, _MOST_PARTS = 4, 64
-_LEAST_STEPS = 2, 8  # of a part: where blocks would be idle, and where they would be uneven
+_LEAST_STEPS = 2, 16  # of a part: where blocks would be idle, and where they would be uneven
 _SECTION_HEADS, _SECTION_BYTES = 8, 24 << 20
 
 
@@ -76,6 +76,7 @@ class Tiling(NamedTuple):
     heads: int = 1  # that share a tile's rows
     parts: int = 1
     takes_turns: bool = True
+    keeps_order: bool = True
     skips_shrinking: bool = False
 
     @property
@@ -144,9 +145,9 @@ def _fits_registers(form: Form, tiling: Tiling) -> bool:
     job, scores = tiling.job, tiling.columns // 2
     held = form.sums(job) + scores * (2 if job.keeps_both else 1)
     held += scores // 2 * (job is not Job.QUERIES)
-    held += 16 * (form.has_bias + form.has_dropout)
-    if form.warp_groups:
-        return held <= 210 or tiling.columns == 32
+    held += 24 * (form.has_bias + form.has_dropout)
+    if form.warp_groups:  # with fewer columns, the tensor cores would wait for shared memory
+        return held <= 210 or tiling.columns <= 64
     return held <= (128 if tiling.teams > 1 else 192) or (tiling.columns, tiling.teams) == (32, 1)
 
 
