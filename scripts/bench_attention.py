@@ -124,7 +124,9 @@ class Inputs:
         return [partial(fuser.jit(attend), *arrays[1:]), partial(fuser.jit(both), *arrays)]
 
     def _with_backward(self, attend: Callable[..., Any]) -> list[Run]:
-        leaves = [x.detach().requires_grad_(not self.case.decodes) for x in (self.q, self.k, self.v)]
+        leaves = [
+            x.detach().requires_grad_(not self.case.decodes) for x in (self.q, self.k, self.v)
+        ]
 
         def both() -> Any:
             result = attend(*leaves)
@@ -153,7 +155,7 @@ class Inputs:
         return self._with_backward(partial(compiled, enable_gqa=True, **options))
 
     def sdpa(self) -> list[Run]:
-        """Its stored mask is made beforehand. It is given only the slots in use, if all rows agree."""
+        """Its mask is stored beforehand. If all rows use the same slots, it gets only those."""
         case, options = self.case, {"enable_gqa": self.case.heads[0] > self.case.heads[1]}
         used = case.extent if case.mask == "used" else case.tokens
         if case.scores == "softcap" or (case.scores and case.heads[0] * used**2 > 2 * MOST_STORED):
@@ -193,7 +195,9 @@ def prepared(case: Case, sides: Sequence[str]) -> tuple[dict[str, list[Run]], fl
     return runs, max(float((a - b).norm() / b.norm()) for a, b in pairs)
 
 
-def work(cases: Sequence[Case], options: argparse.Namespace, ready: Any, turn: Any, found: Any) -> None:
+def work(
+    cases: Sequence[Case], options: argparse.Namespace, ready: Any, turn: Any, found: Any
+) -> None:
     torch._functorch.config.donated_buffer = False
     torch._dynamo.config.recompile_limit = len(CASES)
     try:
@@ -234,7 +238,10 @@ def main() -> None:
     if not cases or options.processes < 1:
         parser.error("no case has such a name" if not cases else "--processes must be 1 or more")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    print(f"{'ms, forward / with backward':<30}{''.join(f'{s:>17}' for s in SIDES)}{'speedup':>14}", flush=True)
+    print(
+        f"{'ms, forward / with backward':<30}{''.join(f'{s:>17}' for s in SIDES)}{'speedup':>14}",
+        flush=True,
+    )
 
     context, count = multiprocessing.get_context("spawn"), min(options.processes, len(cases))
     shared = context.Barrier(count), context.Lock(), context.Manager().dict()

@@ -8,9 +8,11 @@ import pytest
 
 import fuser_dist as fuser
 from fuser_dist import ops
+from fuser_dist.ir.target import Target
 from fuser_dist.ops.random import drop_threshold, numpy_bits
 from tests.codegen.kernel_checks import normal, on_device
-from tests.support import BF16, assert_close
+from tests.emulation import emulate
+from tests.support import BACKEND, BF16, assert_close
 
 SEED = 7
 
@@ -55,7 +57,9 @@ class Case(NamedTuple):
         k, v = (np.repeat(x, self.heads // self.key_heads, 1) for x in (k, v))
         scale, cap = self.options.get("scale", self.size**-0.5), self.options.get("softcap")
         scores = q @ k.mT * scale
-        scores, slope = (cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2) if cap else (scores, 1)
+        scores, slope = (
+            (cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2) if cap else (scores, 1)
+        )
         if (mask := self.masked(np, self.data)) is not None:
             scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
         if self.options.get("causal"):
@@ -72,7 +76,12 @@ class Case(NamedTuple):
         def by_key_head(x):
             return x.reshape(self.batch, self.key_heads, -1, *x.shape[2:]).sum(2)
 
-        return result, pulled @ k, by_key_head(pulled.mT @ q), by_key_head((weights * spared).mT @ g)
+        return (
+            result,
+            pulled @ k,
+            by_key_head(pulled.mT @ q),
+            by_key_head((weights * spared).mT @ g),
+        )
 
     def check(self):
         arrays, jitted = (*self.arrays(), *self.data), fuser.jit(lambda *own: self.run(*own))
@@ -146,14 +155,18 @@ SMALL = {
 LARGE = {
     "plain": Case(2, 4, 4, 512, 384, 128),
     "causal": Case(2, 16, 4, 1024, 1024, 128, options=CAUSAL),
-    "many documents": Case(2, 16, 8, 1100, 1100, 128, 0, same_document, documents(2, 1100, 200), CAUSAL),
+    "many documents": Case(
+        2, 16, 8, 1100, 1100, 128, 0, same_document, documents(2, 1100, 200), CAUSAL
+    ),
     "window": Case(3, 12, 12, 700, 700, 64, mask=window, dtype=HALF),
     "size 256": Case(1, 4, 2, 600, 600, 256, options={"causal": True, "softcap": 3.0}),
     "sizes 192 and 128": Case(1, 4, 4, 333, 333, 192, 128, options=CAUSAL),
     "sizes 80 and 136": Case(2, 2, 1, 200, 515, 80, 136, padding, lengths(0, 300)),
     "one key head": Case(1, 8, 1, 2048, 2048, 128, options=CAUSAL),
     "long keys": Case(1, 1, 1, 100, 9000, 96, 0, padding, lengths(8500)),
-    "one query": Case(4, 32, 8, 1, 4096, 128, 0, padding, lengths(1, 4096, 1000, 129), backward=False),
+    "one query": Case(
+        4, 32, 8, 1, 4096, 128, 0, padding, lengths(1, 4096, 1000, 129), backward=False
+    ),
     "one key": Case(2, 2, 2, 5, 1, 32, backward=False),
     "few queries, a bias": Case(1, 6, 2, 5, 900, 64, 0, given, (normal(6, 5, 900),)),
     "stored": Case(2, 4, 2, 300, 400, 64, 0, given, stored(2, 4, 300, 400)),
@@ -162,7 +175,9 @@ LARGE = {
     "table": Case(1, 2, 2, 300, 300, 64, 0, relative, (normal(32),)),
     "dropout": Case(2, 4, 2, 384, 384, 128, mask=window, options={"dropout_p": 0.1}),
     "odd dropout": Case(1, 3, 3, 257, 301, 64, options={"dropout_p": 0.5, "scale": -0.2}),
-    "dilated": Case(1, 2, 1, 400, 400, mask=lambda xp, i, j: ((i - j) % 3 == 0) & (i // 200 == j // 200)),
+    "dilated": Case(
+        1, 2, 1, 400, 400, mask=lambda xp, i, j: ((i - j) % 3 == 0) & (i // 200 == j // 200)
+    ),
     "no scale": Case(1, 2, 2, 200, 200, options={"causal": True, "scale": 0.0}, backward=False),
 }
 
@@ -170,6 +185,8 @@ LARGE = {
 @pytest.mark.parametrize("name", SMALL)
 def test_small_cases(monkeypatch, name):
     monkeypatch.setenv("FUSER_DIST_ATTENTION", "mma" if name == "decoding" else "generated")
+    if BACKEND == "cpu" and name == "documents":  # so that its items are ranked and counted out
+        emulate(monkeypatch, Target(multiprocessors=2))
     SMALL[name].check()
 
 

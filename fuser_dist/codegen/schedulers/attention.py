@@ -130,7 +130,11 @@ class _Lowering:
 
     def _survey(self, tiling: Tiling) -> Survey | None:
         """With one item for each block, the loaders bound a mask of positions themselves."""
-        kernel, form, blocks = _Kernel(self.task, tiling), self.form, self.task.target.multiprocessors
+        kernel, form, blocks = (
+            _Kernel(self.task, tiling),
+            self.form,
+            self.task.target.multiprocessors,
+        )
         waves, tiles = tiling.items(form) / blocks, tiling.row_tiles(form)
         if not kernel.bounds.needs_survey and (waves <= 1 or not form.has_mask):
             return None
@@ -138,7 +142,9 @@ class _Lowering:
         survey = Survey(
             self.new(INT64, kernel.surveyed, tiles, ceil_div(tiling.column_tiles(form), 32)),
             self.new(INT32, 1),
-            self.new(INT32, kernel.surveyed, tiles) if is_ranked and 2 < tiles <= _MOST_RANKED else None,
+            self.new(INT32, kernel.surveyed, tiles)
+            if is_ranked and 2 < tiles <= _MOST_RANKED
+            else None,
         )
         self.launches.append(kernel.survey(survey))
         if survey.ranking:
@@ -201,7 +207,10 @@ class _Kernel:
             "COLUMNS": tiling.columns,
             "HEADS": tiling.heads,
             "TRANSPOSED": tiling.job.transposed,
-            **{f"MASK_BY_{axis.upper()}": axis in varies for axis in ("batch", "key_head", "member")},
+            **{
+                f"MASK_BY_{axis.upper()}": axis in varies
+                for axis in ("batch", "key_head", "member")
+            },
         }
         lines = [f"static constexpr auto {name} = {_literal(n)};" for name, n in constants.items()]
         if headers:
@@ -262,8 +271,10 @@ class _Kernel:
         blocks = ceil_div(math.prod(shape) // 4, _JOIN_THREADS)
         return self._small("attention_join", blocks, _JOIN_THREADS)
 
-    def launch(self, sources: Sequence[Array], rows: str, survey: Survey | None, call: str) -> Launch:
-        """`sources` are the two kept tensors and the two that pass, and `call` is the teams' work."""
+    def launch(
+        self, sources: Sequence[Array], rows: str, survey: Survey | None, call: str
+    ) -> Launch:
+        """`sources` are the two kept tensors and the two that pass. `call` is the teams' work."""
         out, form, tiling = self.out, self.form, self.tiling
         widths = {ceil_div(n, 32) * 32 for n in (form.key_size, form.value_size)} | {tiling.columns}
         use_tiles(out, self._dtype, *sorted(widths) * form.warp_groups)
@@ -301,7 +312,7 @@ class _Kernel:
         return out.launch(tiling.job.value, self._nest(WARP_GROUP if gives else 32))
 
     def _nest(self, loaders: int) -> LoopNest:
-        """Items become [Serial, BIDx]. The steps of one are Serial, and the mask leaves some out."""
+        """Items become [Serial, BIDx]. Their steps are Serial, and the mask leaves some out."""
         tiling, items = self.tiling, self.tiling.items(self.form)
         threads = tiling.teams * WARP_GROUP + loaders
         nest = LoopNest.over(None, item=items, step=tiling.column_tiles(self.form), thread=threads)

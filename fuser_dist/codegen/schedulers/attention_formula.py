@@ -103,7 +103,9 @@ class FormulaIndexer(Indexer):
         if op.name in _AT_CORNERS:
             return [_AT_CORNERS[op.name](*corner) for corner in itertools.product(*operands)]
         if divisor := _divisor(node):
-            return [0, divisor - 1] if op.name == "remainder" else [n // divisor for n in operands[0]]
+            return (
+                [0, divisor - 1] if op.name == "remainder" else [n // divisor for n in operands[0]]
+            )
         if op.name == "abs":
             return [0, *map(abs, operands[0])]
         is_choice = op.name == "where" or isinstance(op, Cast)

@@ -39,6 +39,8 @@ def offer_attention(node: Node, around: Surroundings) -> Offer | str | None:
     if type(op) not in (Attention, AttentionBackward) or target.backend == "cpu":
         return None
     assert isinstance(op, Attention)
+    if not os.environ.get("FUSER_DIST_ATTENTION"):
+        return None
     setting, (q, k, v) = _setting(), node.inputs[:3]
     if setting == "library":
         return "FUSER_DIST_ATTENTION asks for libraries"
@@ -49,10 +51,12 @@ def offer_attention(node: Node, around: Surroundings) -> Offer | str | None:
     if max(q.size // q.shape[3], k.size // k.shape[3]) > _MOST_ROWS:
         return f"a generated attention takes at most {_MOST_ROWS} queries and keys"
     form = Form(
-        *k.shape[:2],
+        k.shape[0],
+        k.shape[1],
         q.shape[1] // k.shape[1],
         q.shape[2],
-        *k.shape[2:],
+        k.shape[2],
+        k.shape[3],
         v.shape[3],
         has_mask=op.causal or op.formula.keep is not None,
         has_bias=op.formula.bias is not None,
