@@ -21,6 +21,7 @@ from fuser_dist.codegen.schedulers import (
     transpose,
 )
 from fuser_dist.codegen.schedulers.matmul_form import Form, find_form
+from fuser_dist.codegen.schedulers.matmul_meeting import MeetingKernel
 from fuser_dist.codegen.schedulers.matmul_tiles import Tiling, choose_tiling
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.errors import warn
@@ -96,7 +97,8 @@ def _generate(keyed: _Keyed) -> Code:
     problem, limit = keyed.problem, keyed.problem.target.shared_bytes
     if problem.segment.scheduler == "matmul":
         choice = matmul_choice(problem)
-        return matmul.lower(problem, *choice, matmul.schedule(problem, *choice))
+        kind = MeetingKernel if problem.errand else matmul.MatmulKernel
+        return matmul.lower(kind(problem, *choice, matmul.schedule(problem, *choice)))
     if problem.segment.scheduler == "pointwise":
         if tiling := _tiling(keyed):
             return transpose.lower(problem, tiling, transpose.schedule(problem, tiling))

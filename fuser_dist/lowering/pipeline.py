@@ -6,7 +6,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fuser_dist.errors import BackendError, TraceError
@@ -14,7 +14,7 @@ from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.garbage import collecting_seldom, drop_dead_programs
 from fuser_dist.ir.layout import Layout
-from fuser_dist.ir.target import Target, current_rates
+from fuser_dist.ir.target import Rates, Target, current_rates
 from fuser_dist.lowering.local.emit import (
     insert_waits,
     leave_room_for_transfers,
@@ -25,6 +25,7 @@ from fuser_dist.lowering.local.finalize import Schedule, finalize
 from fuser_dist.lowering.local.layouts import Arrangement
 from fuser_dist.lowering.local.libraries import choose_libraries
 from fuser_dist.lowering.local.localize import local_shape, localize
+from fuser_dist.lowering.local.meetings import hold_meetings
 from fuser_dist.lowering.local.products import generate_products
 from fuser_dist.lowering.local.segmenter import segment
 from fuser_dist.lowering.local.summaries import summarize_collectives
@@ -103,9 +104,7 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
         raise TraceError(f"overlap must be True, False or a number of chunks, got {overlap!r}")
     dump("trace", fusion)
     cotangents = {i for i, tensor in enumerate(fusion.inputs) if tensor.sharding is None}
-    chunks, rates = None if overlap is True else overlap, current_rates()
-    overlapped: Callable[[Fusion], Fusion] = partial(choices.overlap, rates=rates, chunks=chunks)
-    overlapped = overlapped if overlap else choices.without_streams
+    rates = current_rates()
     return _run(
         fusion,
         {
@@ -115,17 +114,24 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
             "means": take_means_early,
             "partition": partition,
             "accumulate": partial(accumulate, late=cotangents),
-            "overlap": partial(_by_section, overlapped, bool(overlap)),
+            "overlap": partial(_by_section, rates=rates, overlap=overlap),
         },
     )
 
 
-def _by_section(run: Callable[[Fusion], Fusion], overlap: bool, fusion: Fusion) -> Fusion:
+def _by_section(fusion: Fusion, rates: Rates, overlap: bool | int) -> Fusion:
     """A program with microbatches is cut into sections first, and the pass runs on each."""
+
+    def run(own: Fusion, rates: Rates) -> Fusion:
+        chunks = None if overlap is True else overlap
+        return choices.overlap(own, rates, chunks) if overlap else choices.without_streams(own)
+
     if not has_loops(fusion):
-        return run(fusion)
-    program = cut_into_sections(fusion).with_sections(lambda s: s._replace(fusion=run(s.fusion)))
-    return with_estimates(program, current_rates(), overlap)
+        return run(fusion, rates)
+    rates = replace(rates, peer=False)  # a handover may be in flight at any time
+    program = cut_into_sections(fusion)
+    program = program.with_sections(lambda s: s._replace(fusion=run(s.fusion, rates)))
+    return with_estimates(program, rates, bool(overlap))
 
 
 @collecting_seldom()
@@ -221,5 +227,6 @@ def _draft(
     work = make_steps(segment(arrangement, target), arrangement)
     work = overwrite_donated(generate_products(work, pairs, target), pairs)
     results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
-    steps = insert_waits(schedule_kernels(save_memory(work), target), overlap)
+    work = hold_meetings(save_memory(work), target)
+    steps = insert_waits(schedule_kernels(work, target), overlap)
     return Draft(leave_room_for_transfers(steps, target), inputs, results)

@@ -9,6 +9,9 @@ from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Rates
 
 LIBRARY_START = 1.5  # times that of a generated kernel
+_WAVE_ELEMENTS = 132 * 128 * 256  # of a product's result, in the tiles that run at once
+_CARRYING = 1.03  # a product's time while it makes a transfer, over that of the library's
+_FIRST_PIECE = 1.5  # latencies
 
 
 def kernel_seconds(nbytes: int, rates: Rates, arithmetic: float = 0.0) -> float:
@@ -50,3 +53,21 @@ def link_seconds(routine: str, ranks: Sequence[int], nbytes: int, rates: Rates) 
     """A collective among `ranks`, whose larger buffer on each of them has `nbytes`."""
     latency, rate = link_between(routine, ranks, rates)
     return latency + nbytes * bus_share(routine, len(ranks)) / rate
+
+
+def meeting_seconds(order: str, product: float, elements: int, link: float, rates: Rates) -> float:
+    """A kernel that makes a transfer through peer memory, "before", "beside" or "after" a product.
+
+    Alone, the product takes `product` for a result of so many `elements`, and the transfer `link`.
+    The kernel ends one latency after its last read, when it hears that the others have finished.
+    """
+    latency, waves = rates.link_seconds, max(math.ceil(elements / _WAVE_ELEMENTS), 1)
+    product *= _CARRYING
+    moving = link + latency + rates.kernel_seconds
+    if order == "before":  # the first tile waits for its first piece
+        return max(product + _FIRST_PIECE * latency, moving)
+    if (
+        order == "after"
+    ):  # nothing leaves before the first wave ends, and the last wave hides nothing
+        return max(product / waves + moving, product + (link - latency) / waves + 2 * latency)
+    return max(product, moving)

@@ -1,10 +1,13 @@
 """The steps that an executor replays."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.codegen.launch import Launch
+from fuser_dist.codegen.meeting import LONGEST_ROW, RUN_BYTES, Errand
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Kind, Node
@@ -28,6 +31,17 @@ class Meeting(NamedTuple):
     @property
     def places(self) -> tuple[Place, ...]:
         return self.source, self.result, self.window
+
+    @property
+    def errand(self) -> Errand:
+        """Pieces follow the last axis if any member's product may need that, and else the bytes."""
+        transfer, size = self.transfer, self.transfer.dtype.itemsize
+        row = math.prod(transfer.shapes[0][-1:]) * size
+        if transfer.meeting == "beside" or row % VECTOR_BYTES or row > LONGEST_ROW:
+            row = RUN_BYTES
+        offsets = self.source.layout.offset * size, self.result.layout.offset * size
+        sizes = len(transfer.group), transfer.whole_bytes, row
+        return Errand(transfer.routine, transfer.dtype, *sizes, self.order, offsets)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,15 @@ from typing import NamedTuple
 from fuser_dist.ir.nodes import Kind
 from fuser_dist.ir.target import Rates
 from fuser_dist.plan.buffers import Place
-from fuser_dist.plan.cost import arithmetic_seconds, bus_share, kernel_seconds, link_seconds
+from fuser_dist.plan.cost import (
+    arithmetic_seconds,
+    bus_share,
+    kernel_seconds,
+    link_seconds,
+    meeting_seconds,
+)
 from fuser_dist.plan.simulator import Simulator
-from fuser_dist.plan.steps import Kernel, Start, Step
+from fuser_dist.plan.steps import Kernel, Meeting, Start, Step
 from fuser_dist.plan.transfer import Transfer
 
 
@@ -65,19 +71,30 @@ def step_seconds(kernel: Kernel, rates: Rates, previous: Step | None = None) -> 
     return kernel_seconds(read + moved_bytes(kernel.writes), rates, arithmetic)
 
 
+def _with_meeting(kernel: Kernel, meeting: Meeting, seconds: float, rates: Rates) -> float:
+    link = transfer_seconds(meeting.transfer, meeting.transfer.whole_bytes, rates)
+    elements = kernel.nodes[0].outputs[0].size
+    return meeting_seconds(meeting.order, seconds, elements, link, rates)
+
+
 def timeline(steps: Sequence[Step], rates: Rates, links: bool = True) -> list[Span]:
     """Without `links`, transfers take no time."""
     spans: list[Span] = []
     ends: dict[Step, float] = {}
-    clock = Simulator(rates)
+    clock, previous = Simulator(rates), None
+    made = {step.meeting.transfer for step in steps if isinstance(step, Kernel) and step.meeting}
     for step in steps:
         start = clock.now
         if isinstance(step, Start):
             seconds = transfer_seconds(step.transfer, transfer_bytes(step), rates)
-            start, end = clock.transfer(seconds * links)
+            in_kernel = step.transfer in made
+            start, end = (start, start) if in_kernel else clock.transfer(seconds * links)
             ends[step] = end
         elif isinstance(step, Kernel):
-            end = clock.compute(step_seconds(step, rates, spans[-1].step if spans else None))
+            seconds = step_seconds(step, rates, previous)
+            if step.meeting and links:
+                seconds = _with_meeting(step, step.meeting, seconds, rates)
+            end, previous = clock.compute(seconds), step
         else:
             clock.wait(ends[step.start])
             end = clock.now

@@ -1,10 +1,13 @@
 """`Transfer`: one call of a transport, on dense local buffers."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.factors import Shape
+from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Kind, Node, Op, Tensor, Type
 
 
@@ -31,6 +34,22 @@ class Transfer(Op):
     @property
     def name(self) -> str:
         return self.routine
+
+    @property
+    def whole_bytes(self) -> int:
+        """Of the larger buffer of an all-gather, a reduce-scatter or an all-reduce."""
+        parts = len(self.group) if self.routine == "reduce_scatter" else 1
+        return math.prod(self.shapes[0]) * parts * self.dtype.itemsize
+
+    def through_peers(self, meeting: str) -> "Transfer":
+        """With that `meeting`, if its parts are whole vectors. The members all judge alike."""
+        parts = 1 if self.routine == "allreduce" else len(self.group)
+        fits = meeting and self.whole_bytes and self.whole_bytes // parts % VECTOR_BYTES == 0
+        return replace(self, meeting=meeting) if fits else self
+
+    def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
+        aligned = layout.offset * dtype.itemsize % VECTOR_BYTES == 0
+        return layout.is_dense and (aligned or not self.meeting)
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         return [(shape, self.dtype) for shape in self.shapes]

@@ -29,6 +29,22 @@ template <int HEIGHT, int WIDTH> DEVICE Tile dense_tile(uint32 number, int rows,
   return tile;
 }
 
+// Turns the rows of tiles round, so that the first one is the first at or below `row`.
+template <int HEIGHT> DEVICE void start_at_row(Tile& tile, uint32 row) {
+  tile.row = (tile.row / HEIGHT + (row + HEIGHT - 1) / HEIGHT) % ((tile.row_end + HEIGHT - 1) / HEIGHT) * HEIGHT;
+}
+
+// Tile `number` of one product whose rows fall into equal `parts`. A band takes its rows of tiles from
+// all parts in turn, and runs from left to right.
+template <int HEIGHT, int WIDTH> DEVICE Tile dealt_tile(uint32 number, int rows, int columns, int terms, uint32 band, uint32 parts) {
+  const uint32 row_tiles = (rows + HEIGHT - 1) / HEIGHT, column_tiles = (columns + WIDTH - 1) / WIDTH;
+  const uint32 top = number / (band * column_tiles) * band, inside = number - top * column_tiles;
+  const uint32 height = row_tiles - top < band ? row_tiles - top : band, turn = top + inside % height;
+  const uint32 part = turn % parts, longer = row_tiles % parts;  // so many parts have one more row of tiles
+  const int row = part * (row_tiles / parts) + (part < longer ? part : longer) + turn / parts;
+  return {0, row * HEIGHT, int(inside / height) * WIDTH, rows, 0, 0, 0, (terms + STEP_TERMS - 1) / STEP_TERMS};
+}
+
 // A block's shared memory. The loader fills a ring of stages with slabs of both operands. Two warp
 // groups multiply half of the rows each, and pass the tile through `result` to the epilogue, which
 // works on it while they multiply the next. Each thread has its own `Pipeline`, with its positions.

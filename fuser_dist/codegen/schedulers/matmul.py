@@ -84,9 +84,8 @@ def schedule(problem: Problem, form: Form, tiling: Tiling) -> LoopNest:
     return nest
 
 
-def lower(problem: Problem, form: Form, tiling: Tiling, nest: LoopNest) -> Code:
-    kernel = MatmulKernel(problem, form, tiling, nest)
-    launch, totals = kernel.launch(), kernel.epilogue.totals
+def lower(kernel: "MatmulKernel") -> Code:
+    problem, launch, totals = kernel.problem, kernel.launch(), kernel.epilogue.totals
     if not totals:
         return Code((launch,))
     nodes = list(dict.fromkeys(total.node for total in totals))
@@ -99,7 +98,7 @@ def lower(problem: Problem, form: Form, tiling: Tiling, nest: LoopNest) -> Code:
 class MatmulKernel:
     """Prints the kernel. In each warp group's loop, `tile` is the block's `Tile` of product.cuh.
 
-    A subclass can add to the loop at `before_loading` and `after_storing`, give the loader's three
+    A subclass can add to the loop through the empty methods, give the loader's three
     neighbouring warps a job in `spare_warps`, and pass another `order`.
     """
 
@@ -123,11 +122,20 @@ class MatmulKernel:
         self._panel = tiling.columns // form.panels
         self._member = self.loops.value(nest.axes[1])
 
+    def prepare(self) -> None:
+        """In all threads, before the block first synchronizes."""
+
     def before_loading(self) -> None:
         """In the loader's one thread, before it loads the 64 terms from `term` on."""
 
+    def after_loading(self) -> None:
+        """In the loader's whole warp, after the last tile."""
+
     def after_storing(self) -> None:
         """In all threads of the epilogue, once each has stored its own part of the tile."""
+
+    def after_epilogues(self) -> None:
+        """In the same threads, after the last tile."""
 
     def spare_warps(self) -> None:
         """In the warps 1 to 3 of the first warp group, for the whole kernel."""
@@ -151,6 +159,7 @@ class MatmulKernel:
         with out.scope("if (team == 0 && warp == 1 && elected())"):
             out.line(*(f"prefetch_map({name});" for name in maps))
         self.order.prepare(out)
+        self.prepare()
         out.line("pipeline.start();")
         with out.scope():  # values that no loop changes are printed before it, not between branches
             self._teams([line for own in loads for line in own])
@@ -168,6 +177,7 @@ class MatmulKernel:
             with self._tiles():
                 self.epilogue.print(out)
                 self.after_storing()
+            self.after_epilogues()
         with out.scope("else"):
             out.line(f"raise_registers<{registers.multiplying}>();")
             flags = ", ".join(str(own.transposed).lower() for own in (form.a, form.b))
@@ -197,7 +207,9 @@ class MatmulKernel:
         ):
             self.before_loading()
             out.line("const auto stage = pipeline.claim();", *loads)
-        with out.scope("if (warp > 0)"):
+        with out.scope("if (warp == 0)"):
+            self.after_loading()
+        with out.scope("else"):
             self.spare_warps()
 
     def _loads(self, side: str) -> tuple[str, list[str]]:

@@ -21,6 +21,10 @@ class TileOrder:
         down, across = self.tiling.counts(self.form)
         return self.form.batch * down * across
 
+    @property
+    def band(self) -> int:
+        return self.tiling.band(self.form, self.target)
+
     def mapped(self, operand: Operand) -> Layout:
         """What its tensor map describes. A `Tile` gives the coordinate on the first axis."""
         return operand.stored
@@ -28,7 +32,7 @@ class TileOrder:
     def prepare(self, out: Printer) -> None:
         """In all threads, before the block first synchronizes."""
         form, number = self.form, out.indexer.number
-        band = number(self.tiling.band(form, self.target))
+        band = number(self.band)
         out.line(
             f"const int rows = {number(form.rows)}, columns = {form.columns};",
             f"const int terms = {number(form.terms)}, band = {band};",

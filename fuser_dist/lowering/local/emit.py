@@ -6,6 +6,7 @@ from dataclasses import replace
 from fuser_dist.codegen.generate import generate, scheduler_name
 from fuser_dist.codegen.generated_op import GeneratedOp
 from fuser_dist.codegen.launch import Code
+from fuser_dist.codegen.meeting import alone
 from fuser_dist.codegen.problem import Problem
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.ir.layout import Layout
@@ -49,19 +50,24 @@ def schedule_kernels(steps: Sequence[Kernel | Start], target: Target) -> list[Ke
             scheduled.append(step)
         elif isinstance(step.work, Segment):
             scheduled += _schedule_segment(step, step.work, target)
+        elif step.meeting:
+            scheduled.append(replace(step, launch=alone(step.meeting.errand, target)))
         else:
             scheduled += _schedule_call(step, step.work, target)
     return scheduled
 
 
 def _schedule_segment(step: Kernel, segment: Segment, target: Target) -> list[Kernel]:
-    layouts = tuple(place.layout for place in step.places)
+    places, meeting = step.reads + step.writes, step.meeting
+    layouts = tuple(place.layout for place in places)
     if target.backend == "cpu":
         return [replace(step, scheduler=scheduler_name(segment, layouts))]
     both = {p.buffer for p in step.writes} & {p.buffer for p in step.reads}
-    in_place = tuple(i for i, place in enumerate(step.places) if place.buffer in both)
+    both |= {meeting.source.buffer} if meeting else set()
+    in_place = tuple(i for i, place in enumerate(places) if place.buffer in both)
     renewed = tuple(i for i, place in enumerate(step.reads) if place in step.writes[:1])
-    return _with_code(step, generate(Problem(segment, layouts, target, in_place, renewed)))
+    errand = meeting.errand if meeting else None
+    return _with_code(step, generate(Problem(segment, layouts, target, in_place, renewed, errand)))
 
 
 def _schedule_call(step: Kernel, node: Node, target: Target) -> list[Kernel]:
@@ -81,28 +87,37 @@ def _with_code(step: Kernel, code: Code) -> list[Kernel]:
     scratch = step.scratch + tuple(
         Place.new(Layout.dense((n,)), dtype) for n, dtype in code.scratch
     )
-    return [
+    first, *others = (
         replace(step, scheduler=launch.scheduler, launch=launch, scratch=scratch)
         for launch in code.launches
-    ]
+    )
+    return [first, *(replace(other, meeting=None) for other in others)]
 
 
 def insert_waits(steps: Sequence[Kernel | Start], overlap: bool) -> list[Step]:
-    """Waits for each transfer as late as its buffers allow, or at once without `overlap`."""
+    """Waits for each transfer as late as its buffers allow, or at once without `overlap`.
+
+    None flies beside a meeting. Each of the two could hold the multiprocessors that the other needs
+    on some rank, and both would wait for ever.
+    """
     result: list[Step] = []
     flying: list[Start] = []
     for step in steps:
         clashing = [
             count
             for count, start in enumerate(flying, 1)
-            if _touch(step.places, start.writes) or _touch(step.writes, start.reads)
+            if touch(step.places, start.writes) or touch(step.writes, start.reads)
         ]
         # Transfers end in order, so the earlier ones are waited for too.
         count = max([len(flying) - (_MOST_FLYING if overlap else 0), 0, *clashing])
+        if step.transfer.meeting if isinstance(step, Start) else step.meeting:
+            count = len(flying)
         keeping = [i for i, start in enumerate(flying) if _bytes_kept(start)][:-2]
         while sum(_bytes_kept(flying[i]) for i in keeping if i >= count) > _BYTES_FLYING:
             count += 1
         result += [*map(Wait, flying[:count]), step]
+        if count and isinstance(step, Kernel) and step.meeting and step.meeting.order == "beside":
+            result[-2:] = step, result[-2]  # its own transfer, which is the only one in flight
         flying = flying[count:] + ([step] if isinstance(step, Start) else [])
     return result + [Wait(start) for start in flying]
 
@@ -116,7 +131,7 @@ def _bytes_kept(start: Start) -> int:
     return sum(place.nbytes for place in reads if place.buffer.role is Role.TEMPORARY)
 
 
-def _touch(some: Sequence[Place], others: Sequence[Place]) -> bool:
+def touch(some: Sequence[Place], others: Sequence[Place]) -> bool:
     return any(
         a.buffer is b.buffer
         and max(a.layout.span[0], b.layout.span[0]) < min(a.layout.span[1], b.layout.span[1])

@@ -47,6 +47,15 @@ def generate_products(
     return _Products(steps, donated, target).decide_all()
 
 
+def generated_alone(product: Kernel) -> Kernel:
+    """A library's product as a `matmul` kernel with no more of an epilogue than its op has."""
+    (node,) = product.nodes
+    reads = dict(zip(node.inputs, product.reads, strict=True))
+    frame = Frame(everywhere(node.outputs[0].size), ())
+    segment = Segment("matmul", frame, (), (node,), tuple(reads), node.outputs, frozenset(), ())
+    return Kernel("matmul", segment, tuple(reads.values()), product.writes)
+
+
 class _Products:
     def __init__(
         self, steps: Sequence[Work], donated: Mapping[Place, Place], target: Target
@@ -93,7 +102,7 @@ class _Products:
             return [*later[:at], fused, *later[at:i], *later[i + 1 :]]
         try:
             if forced:
-                alone = self._judged(self._fused(product, None), product, None)
+                alone = self._judged(generated_alone(product), product, None)
                 return [replace(alone, reasons=(*alone.reasons, *reasons)), *later]
         except Refusal as refusal:
             assert product.call.library, refusal
@@ -127,32 +136,29 @@ class _Products:
             or self.buffers(late.writes) & self.buffers(early.reads)
         )
 
-    def _fused(self, product: Kernel, reader: Kernel | None) -> Kernel:
+    def _fused(self, product: Kernel, reader: Kernel) -> Kernel:
         (node,) = product.nodes
         reads = dict(zip(node.inputs, product.reads, strict=True))
         writes = dict(zip(node.outputs, product.writes, strict=True))
-        frame = Frame(everywhere(node.outputs[0].size), ())
-        segment = Segment("matmul", frame, (), (), (), (), frozenset(), ())
-        if reader is not None:
-            assert isinstance(reader.work, Segment)
-            segment = reader.work
-            given = zip(segment.inputs, reader.reads, strict=True)
-            others = {tensor: place for tensor, place in given if tensor not in writes}
-            if segment.scheduler not in ("pointwise", "reduction"):
-                raise Refusal(f"a {segment.scheduler} kernel needs more than a tile at once")
-            if any(root.op.hand_schedule for root in segment.roots):
-                raise Refusal("it has a hand schedule")
-            if self.buffers([*others.values()]) & self.buffers(product.writes):
-                raise Refusal("it reads the product as part of a larger tensor")
-            if self.buffers(reader.writes) & self.buffers(product.reads):
-                raise Refusal("it overwrites an operand of the product")
-            reads |= others
-            writes = {
-                tensor: place
-                for tensor, place in writes.items()
-                if place.buffer.role is not Role.TEMPORARY
-                or self.uses[place.buffer] > 1 + (tensor in segment.inputs)
-            } | dict(zip(segment.outputs, reader.writes, strict=True))
+        assert isinstance(reader.work, Segment)
+        segment = reader.work
+        given = zip(segment.inputs, reader.reads, strict=True)
+        others = {tensor: place for tensor, place in given if tensor not in writes}
+        if segment.scheduler not in ("pointwise", "reduction"):
+            raise Refusal(f"a {segment.scheduler} kernel needs more than a tile at once")
+        if any(root.op.hand_schedule for root in segment.roots):
+            raise Refusal("it has a hand schedule")
+        if self.buffers([*others.values()]) & self.buffers(product.writes):
+            raise Refusal("it reads the product as part of a larger tensor")
+        if self.buffers(reader.writes) & self.buffers(product.reads):
+            raise Refusal("it overwrites an operand of the product")
+        reads |= others
+        writes = {
+            tensor: place
+            for tensor, place in writes.items()
+            if place.buffer.role is not Role.TEMPORARY
+            or self.uses[place.buffer] > 1 + (tensor in segment.inputs)
+        } | dict(zip(segment.outputs, reader.writes, strict=True))
         segment = replace(
             segment,
             scheduler="matmul",
@@ -177,7 +183,7 @@ class _Products:
             if product.call.library:
                 apart = step_seconds(product, rates) / share
             else:
-                apart = self._seconds(self._fused(product, None), share)
+                apart = self._seconds(generated_alone(product), share)
             ours, apart = self._seconds(fused, share), apart + step_seconds(reader, rates)
             times = f"about {ours * 1e6:.0f} µs, against {apart * 1e6:.0f} µs apart"
             if ours >= apart:

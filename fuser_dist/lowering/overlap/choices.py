@@ -10,6 +10,7 @@ from fuser_dist.lowering.fusing import viewed
 from fuser_dist.lowering.local.layouts import BARRIERS
 from fuser_dist.lowering.overlap.bucketing import bucket
 from fuser_dist.lowering.overlap.chunks import Chunk, width
+from fuser_dist.lowering.overlap.meetings import with_meetings
 from fuser_dist.lowering.overlap.ordering import Ordered, order
 from fuser_dist.lowering.overlap.pipelines import pipeline
 from fuser_dist.lowering.overlap.streams import Stream, hand_mark
@@ -29,6 +30,15 @@ def overlap(fusion: Fusion, rates: Rates, chunks: int | None = None) -> Fusion:
         return fusion
     fusion = bucket(fusion, rates)
     best = order(fusion, rates)
+    if not rates.peer or chunks:
+        return _with_chunks(fusion, best, rates, chunks).fusion
+    whole = with_meetings(best.fusion, rates)
+    if rates.forces_peer or (chunked := _with_chunks(fusion, best, rates, None)) is best:
+        return whole.fusion
+    return min(whole, with_meetings(chunked.fusion, rates), key=lambda own: own.seconds).fusion
+
+
+def _with_chunks(fusion: Fusion, best: Ordered, rates: Rates, chunks: int | None) -> Ordered:
     tried: set[int] = set()  # an op stays the same object when its node is copied
     shared = _read_by_many(fusion)
     for _ in range(0 if chunks == 1 else _STREAMS_TRIED):
@@ -52,7 +62,7 @@ def overlap(fusion: Fusion, rates: Rates, chunks: int | None = None) -> Fusion:
                 best = order(fusion, rates)
             else:
                 fusion, best = _best_count(stream, chunked, best, rates)
-    return best.fusion
+    return best
 
 
 def _read_by_many(fusion: Fusion) -> set[int]:

@@ -42,7 +42,7 @@ def order(fusion: Fusion, rates: Rates) -> Ordered:
         best = min(
             (_Run(tasks, roles, rates, *policy) for policy in policies), key=lambda run: run.now
         )
-        nodes += _with_free_nodes(own, best.order) if roles.communicates else own
+        nodes += with_free_nodes(own, best.order) if roles.communicates else own
         seconds += best.now
         # Chunks can only win the time in which the link is idle.
         idle = best.now - sum(task.seconds for task in tasks if task.kind is Kind.COLLECTIVE)
@@ -52,7 +52,7 @@ def order(fusion: Fusion, rates: Rates) -> Ordered:
     return Ordered(Fusion(fusion.inputs, tuple(nodes), fusion.outputs), seconds, stalls)
 
 
-def _with_free_nodes(nodes: Sequence[Node], tasks: Sequence[Task]) -> list[Node]:
+def with_free_nodes(nodes: Sequence[Node], tasks: Sequence[Task]) -> list[Node]:
     """Each free node comes just before its first use."""
     left = set(nodes)
     ordered = []

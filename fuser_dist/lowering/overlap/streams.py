@@ -18,7 +18,7 @@ def hand_mark(node: Node) -> Streamed | None:
     return node.op if isinstance(node.op, Streamed) else None
 
 
-def _node_axes(node: Node, tensor: Tensor, axis: int) -> Axes | None:
+def node_axes(node: Node, tensor: Tensor, axis: int) -> Axes | None:
     """Where that axis is in each operand and result, if the op treats its positions alike."""
     op, tensors = node.op, node.inputs + node.outputs
     if isinstance(op, Collective | Narrow):
@@ -59,7 +59,7 @@ class Stream:
 
     def _follow(self, node: Node, tensor: Tensor) -> list[Tensor]:
         """Returns the tensors that `node` adds."""
-        axes = _node_axes(node, tensor, self.axes[tensor])
+        axes = node_axes(node, tensor, self.axes[tensor])
         if axes is None:
             return []
         added: dict[Tensor, int] = {}

@@ -123,6 +123,9 @@ class Collective(Communicating):
 
     gathered: int | None = None
     scattered: int | None = None
+    # With peer memory: whether it should come "before" a product in one kernel, "after" it, or run
+    # "beside" it.
+    meeting: str = field(default="", kw_only=True, repr=False)
 
     def nbytes(self, dtype: DType) -> int:
         assert self.source.mesh is not None
@@ -184,7 +187,8 @@ class Collective(Communicating):
         if x.dtype in FLOAT8S and self.source.pending != self.target.pending:
             return ops.astype(self._call(ops.astype(x, FLOAT32), shape, group), x.dtype)
         if combine not in ("max", "min") or x.dtype not in FLOATS:
-            return apply(Transfer(self.routine, (shape,), x.dtype, group, combine), x)
+            transfer = Transfer(self.routine, (shape,), x.dtype, group, combine)
+            return apply(transfer.through_peers(self.meeting), x)
         sign = 1 if combine == "max" else -1
         keys = apply(OrderKey(), ops.astype(x, compute_dtype(x.dtype)) * sign)
         keys = apply(Transfer(self.routine, (shape,), keys.dtype, group, "max"), keys)
