@@ -8,6 +8,7 @@ from typing import Any
 
 from fuser_dist.errors import FuserError, public
 from fuser_dist.frontend.session import current_session
+from fuser_dist.ir.target import current_rates
 from fuser_dist.plan.timeline import transfer_seconds
 from fuser_dist.runtime.backend import PeerLinks
 
@@ -54,7 +55,7 @@ def emulate_links(late: float = 0.0) -> None:
     session = current_session()
     if not session.world.alone:
         raise FuserError("links can be emulated only for a rank that runs alone")
-    rates = session.backend.target.rates
+    rates = current_rates()
     session.backend.link_seconds = partial(transfer_seconds, rates=rates)
     numbers = rates.link_seconds * 1e9, rates.link_bytes / 1e6, late * 1e9
     session.backend.peer_links = PeerLinks(*map(round, numbers))

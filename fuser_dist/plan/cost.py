@@ -66,8 +66,6 @@ def meeting_seconds(order: str, product: float, elements: int, link: float, rate
     moving = link + latency + rates.kernel_seconds
     if order == "before":  # the first tile waits for its first piece
         return max(product + _FIRST_PIECE * latency, moving)
-    if (
-        order == "after"
-    ):  # nothing leaves before the first wave ends, and the last wave hides nothing
+    if order == "after":  # the link waits for the first wave, and the last one hides nothing
         return max(product / waves + moving, product + (link - latency) / waves + 2 * latency)
     return max(product, moving)

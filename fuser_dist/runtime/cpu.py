@@ -181,7 +181,7 @@ class CpuExecutable:
         failure: FuserError | None = None
         nans = NanSearch(world.rank, lambda p: view(p).copy()) if self.seeks_nans else None
         link = 0.0  # when an emulated link is free again
-        for step, slots in plan.replay(addresses):  # noqa: B007
+        for step, slots in self.steps(addresses):  # noqa: B007
             began = time.perf_counter()
             if isinstance(step, Kernel):
                 try:
@@ -208,6 +208,9 @@ class CpuExecutable:
         elif failure:
             raise failure
         return memory[:-1]
+
+    def steps(self, addresses: Sequence[int]) -> Iterator[tuple[Step, Sequence[int]]]:
+        return self.plan.replay(addresses)
 
     def run_kernel(self, kernel: Kernel, arrays: Sequence[np.ndarray]) -> None:
         work, values = kernel.work, evaluate(kernel, arrays)

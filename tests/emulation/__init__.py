@@ -13,8 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fuser_dist.codegen.launch import Peers, Report
+from fuser_dist.codegen.peers import ARENA_BYTES, MOST_PEERS, PeerWords
 from fuser_dist.ir.target import Target
 from fuser_dist.ops.attention_op import Attention
+from fuser_dist.plan.buffers import Role
+from fuser_dist.plan.steps import Start
 from fuser_dist.runtime.cpu import CpuBackend, CpuExecutable
 from fuser_dist.runtime.kernel_arguments import bind
 
@@ -48,7 +52,8 @@ def _program(source, name):
     tiles = "struct alignas(64) TensorMap" in source
     fibers = _built(_read("fibers.cpp", *["tiles.h", "tiles.cpp"] * tiles), "-O2", "-c")
     entry = f"void enter_kernel(const char* words) {{ invoke({name}, words); }}"
-    whole = _read("host.h", *["tiles.h"] * tiles) + source + entry
+    peers = "struct Peers {" in source
+    whole = _read("host.h", *["tiles.h"] * tiles, *["peers.h"] * peers) + source + entry
     return _built(whole, "-fsanitize=address", "--param=asan-stack=0", fibers)
 
 
@@ -63,8 +68,38 @@ def _regions(arrays):
     return regions
 
 
+class Arenas:
+    """Each rank's peer memory is a file, which its kernels and those of the others map."""
+
+    def __init__(self, backend):
+        self.backend, self.file = backend, os.fdopen(os.memfd_create("arena"), "r+b")
+        self.file.truncate(ARENA_BYTES)
+        self.memory = np.memmap(self.file, np.uint8, "r+")
+        self.base, self.abort = self.memory.ctypes.data, np.zeros(1, np.uint32)
+        own, world = f"/proc/{os.getpid()}/fd/{self.file.fileno()}", backend.world
+        self.paths = [own] if world.alone else world.allgather(own)
+
+    def words(self, group):
+        """An arena's address stands for its file: it is that file's number, from 1."""
+        world = self.backend.world
+        arenas = [1 + (not world.alone) * rank for rank in group]
+        me, abort = group.index(world.rank), self.abort.ctypes.data
+        return PeerWords(arenas, group, me, abort, world.alone, *self.backend.peer_links).words()
+
+
+def _open_arenas(backend, node_ranks):
+    backend.arenas = Arenas(backend)
+
+
 class EmulatedExecutable(CpuExecutable):
     workers = 0
+
+    def steps(self, addresses):
+        """The kernels make the transfers through peer memory."""
+        base = self.backend.arenas.base if self.plan.meets else 0
+        for step, slots in self.plan.replay(addresses, base):
+            if not (isinstance(step, Start) and step.transfer.meeting):
+                yield step, slots
 
     def run_kernel(self, kernel, arrays):
         if kernel.launch is not None:
@@ -94,17 +129,31 @@ class EmulatedExecutable(CpuExecutable):
             checks.append(node)
             return [bad_index.ctypes.data, len(checks)]
 
-        arguments, pointers, maps = bind(kernel, self.workers, report)
-        regions = _regions([*arrays, bad_index])
+        arenas = getattr(self.backend, "arenas", None)
+        arguments, pointers, maps = bind(kernel, self.workers, report, arenas and arenas.words)
+        pairs = zip(arrays, kernel.places, strict=True)
+        meets = any(isinstance(argument, Peers) for argument in launch.arguments)
+        own = [array for array, place in pairs if not meets or place.buffer.role is not Role.PEER]
+        regions = _regions([*own, bad_index, *([arenas.abort] if meets else [])])
+        files = arenas.paths if meets else []
 
         def relative(inside, address):
+            if meets and 0 <= inside - arenas.base < ARENA_BYTES:
+                rank = 0 if len(files) == 1 else self.backend.world.rank
+                return len(regions) + rank, address - arenas.base
             number = next(i for i, (low, high) in enumerate(regions) if low <= inside < high)
             return number, address - regions[number][0]
 
+        def placed(argument, i, word):
+            if isinstance(argument, Peers) and i < MOST_PEERS and word:
+                return len(regions) + word - 1, 0
+            address = {Report: 0, Peers: 2 * MOST_PEERS + 1}.get(type(argument))
+            return relative(word, word) if i == address else (-1, word)
+
         words = [
-            relative(word, word) if len(argument) == 2 and i == 0 else (-1, word)
-            for argument in arguments
-            for i, word in enumerate(argument)
+            placed(argument, i, word)
+            for argument, own in zip(launch.arguments, arguments, strict=True)
+            for i, word in enumerate(own)
         ]
         for word, (place, offset) in pointers + [(word, own.start) for word, own in maps]:
             first, skipped = arrays[place].ctypes.data, kernel.places[place].layout.offset
@@ -121,7 +170,7 @@ class EmulatedExecutable(CpuExecutable):
         for low, high in regions:
             message += [numbers(low % 16, high - low), ctypes.string_at(low, high - low)]
         done = subprocess.run(
-            [_program(launch.source, launch.name)],
+            [_program(launch.source, launch.name), *files],
             input=b"".join([*message, numbers(len(words)), numbers(*words)]),
             capture_output=True,
             env={"ASAN_OPTIONS": "detect_leaks=0:symbolize=0"},
@@ -143,4 +192,5 @@ def emulate(patch, target=None):
     # A property hides the target that each backend gives itself, which outlasts the patch.
     fixed = property(lambda _: target, lambda backend, own: vars(backend).update(target=own))
     patch.setattr(CpuBackend, "target", fixed, raising=False)
+    patch.setattr(CpuBackend, "open_peers", _open_arenas)
     patch.setattr(CpuBackend, "load", lambda *given: EmulatedExecutable(*given))

@@ -1,8 +1,15 @@
 // Runs one kernel launch that it reads from stdin, and writes the memory regions back to stdout.
 // Each region is an allocation of its own, so that AddressSanitizer sees any access outside it.
 // A thread runs until it must wait, which is as far from lockstep as the barriers allow.
+// A kernel that uses peer memory also maps the arenas' files, and each cluster is a process.
+#include <fcntl.h>
+#include <signal.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <time.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -37,6 +44,7 @@ std::vector<char*> shared;
 std::vector<long long> words;
 Meeting cluster, announced;
 int current, threads;
+bool has_paused;  // whether the fiber that ran last only polls
 long shared_size;
 
 __attribute__((noipa)) void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -118,6 +126,13 @@ const unsigned long long* share_in_warp(unsigned long long word) {
   return shared_words;
 }
 
+unsigned long long clock_ns() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+void pause_fiber() { has_paused = true, switch_to(fibers[current].resume, scheduler); }
+
 void queue_copy(void* to, const void* from, int bytes) {
   fibers[current].copies.push_back({to, from, bytes, fibers[current].groups});
 }
@@ -137,7 +152,7 @@ static void run_cluster(unsigned first, int size, size_t shared_bytes, char* sta
   for (Fiber& fiber : fibers) fiber.done = fiber.met = false;
   const int count = fibers.size();
   for (int left = count; left;) {
-    bool moved = false;
+    bool moved = false, worked = false;
     for (int turn = 0; turn < count; ++turn) {
       current = first / size % 2 ? turn : count - 1 - turn;
       Fiber& fiber = fibers[current];
@@ -154,13 +169,27 @@ static void run_cluster(unsigned first, int size, size_t shared_bytes, char* sta
         fiber.started = true;
         begin(&context);
       }
-      moved = true, left -= fiber.done;
+      moved = true, worked |= !std::exchange(has_paused, false), left -= fiber.done;
     }
     if (!moved) fail("a barrier that not all threads reach");
+    if (!worked) usleep(2000);
   }
 }
 
-int main() {
+static char* shared_pages(size_t bytes, int file) {
+  return (char*)mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | (file < 0 ? MAP_ANONYMOUS : 0), file, 0);
+}
+
+static void run_clusters_at_once(int size, size_t shared_bytes, char* stacks) {
+  constexpr int PATIENCE = 100;  // seconds
+  for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
+    for (unsigned first = 0; first < gridDim.x; first += size)
+      if (!fork()) prctl(PR_SET_PDEATHSIG, SIGKILL), alarm(PATIENCE), run_cluster(first, size, shared_bytes, stacks), _Exit(0);
+  for (int status; wait(&status) > 0;)
+    if (status) fail(WIFSIGNALED(status) && WTERMSIG(status) == SIGALRM ? "a wait for peers that never ends" : "a cluster failed");
+}
+
+int main(int count, char** arenas) {
   gridDim = {unsigned(next_number()), unsigned(next_number())};
   blockDim = {unsigned(next_number()), unsigned(next_number())};
   const long long size = next_number(), shared_bytes = next_number();
@@ -172,8 +201,12 @@ int main() {
   for (Region& region : regions) {
     const size_t past = next_number();  // its distance from a 16-byte boundary
     region.bytes = next_number();
-    region.start = (char*)malloc(past + region.bytes) + past;
+    region.start = (count > 1 ? shared_pages(past + region.bytes, -1) : (char*)malloc(past + region.bytes)) + past;
     if (fread(region.start, 1, region.bytes, stdin) != region.bytes) abort();
+  }
+  for (int i = 1; i < count; ++i) {
+    const int file = open(arenas[i], O_RDWR);
+    regions.push_back({shared_pages(lseek(file, 0, SEEK_END), file), 0});
   }
   words.resize(next_number());
   for (long long& word : words) {
@@ -185,8 +218,10 @@ int main() {
   for (int block = 0; block < size; ++block) shared.push_back((char*)malloc(shared_bytes));
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   char* stacks = (char*)mmap(nullptr, fibers.size() * STACK, PROT_READ | PROT_WRITE, flags, -1, 0);
-  for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-    for (unsigned first = 0; first < gridDim.x; first += size) run_cluster(first, size, shared_bytes, stacks);
+  if (count > 1) run_clusters_at_once(size, shared_bytes, stacks);
+  else
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
+      for (unsigned first = 0; first < gridDim.x; first += size) run_cluster(first, size, shared_bytes, stacks);
   for (Region& region : regions) fwrite(region.start, 1, region.bytes, stdout);
   fflush(stdout);
   _Exit(0);

@@ -1,0 +1,78 @@
+"""Kernels that make a collective through peer memory. On the host, the ranks really meet."""
+
+import numpy as np
+import pytest
+
+import fuser_dist as fuser
+from fuser_dist import ops
+from fuser_dist.ir.target import changed_rates
+from fuser_dist.testing import run_ranks
+from tests.codegen.kernel_checks import normal
+from tests.support import BACKEND, BF16, assert_matches, mesh_of
+
+pytestmark = pytest.mark.skipif(BACKEND != "cpu", reason="threads cannot share a GPU's arenas")
+ROWS, COLUMNS, WHOLE = ("x", None), (None, "x"), (None, None)
+
+
+def meetings(ranks, f, reference, *operands, calls=2):
+    """Runs `f` on changing data, and gives the routine, kernel and order of each rank's meetings."""
+
+    def run():
+        with changed_rates(peer=True, forces_peer=True):
+            step = fuser.jit(f)
+            for call in range(calls):
+                given = [
+                    normal(*shape, dtype=BF16, seed=10 * call + i)
+                    for i, (shape, _) in enumerate(operands)
+                ]
+                arrays = [
+                    fuser.shard(x, mesh_of(ranks), spec)
+                    for x, (_, spec) in zip(given, operands, strict=True)
+                ]
+                wanted = reference(*(x.astype(np.float64) for x in given))
+                fuser.tree_map(assert_matches, step(*arrays), wanted)
+            kernels = [own for own in step.plan(*arrays).kernels if own.meeting]
+        return [(k.meeting.transfer.routine, k.scheduler, k.meeting.order) for k in kernels]
+
+    return run_ranks(ranks, run)
+
+
+def gathered_product(x, w):
+    return ops.reshard(x, WHOLE) @ w
+
+
+@pytest.mark.parametrize(("ranks", "rows", "terms"), [(2, 600, 1096), (3, 200, 72)])
+def test_rows_are_gathered_into_a_product(ranks, rows, terms):
+    operands = ((rows, terms), ROWS), ((terms, 48 * ranks), COLUMNS)
+    found = meetings(ranks, gathered_product, np.matmul, *operands)
+    assert found == [[("allgather", "matmul", "before")]] * ranks
+
+
+@pytest.mark.parametrize(
+    ("ranks", "rows", "spec", "routine"),
+    [
+        (2, 280, ROWS, "reduce_scatter"),
+        (3, 200, ROWS, "reduce_scatter"),
+        (3, 140, WHOLE, "allreduce"),
+    ],
+)
+def test_a_product_is_summed_over_the_ranks(ranks, rows, spec, routine):
+    operands = ((rows, 16 * ranks), COLUMNS), ((16 * ranks, 328), ROWS)
+    found = meetings(ranks, lambda x, w: ops.reshard(x @ w, spec), np.matmul, *operands)
+    assert found == [[(routine, "matmul", "after")]] * ranks
+
+
+def test_a_rank_without_a_product_meets_in_a_kernel_of_its_own():
+    heads = fuser.Strided("x", 1, 16)
+    operands = ((24, 32), (None, heads)), ((32, 40), (heads, None))
+    found = meetings(3, lambda x, w: ops.reshard(x @ w, ROWS), np.matmul, *operands)
+    assert [own[0][1] for own in found] == ["matmul", "matmul", "meeting"]
+
+
+def test_an_unrelated_product_carries_a_gather_of_an_argument():
+    def f(x, a, b):
+        return ops.reshard(x, WHOLE), a @ b
+
+    operands = ((50, 36), ROWS), ((40, 16), ROWS), ((16, 24), WHOLE)
+    found = meetings(2, f, lambda x, a, b: (x, a @ b), *operands)
+    assert found == [[("allgather", "matmul", "beside")]] * 2

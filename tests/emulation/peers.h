@@ -1,0 +1,24 @@
+// The host twin of peers.cuh. Clusters are then processes, which share memory and run at once.
+// Accesses are as strong as the host makes them, so a missing fence goes unnoticed.
+#define __grid_constant__
+
+unsigned long long clock_ns();
+void pause_fiber();
+
+DEVICE void pause() { pause_fiber(); }
+DEVICE void give_up() { fail("the job was aborted"); }
+DEVICE void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+DEVICE void release_to_peers() { __threadfence(); }
+DEVICE void set_flag(unsigned long long* flag, unsigned long long value) { __atomic_store_n(flag, value, __ATOMIC_SEQ_CST); }
+DEVICE unsigned long long acquire_flag(const unsigned long long* flag) { return __atomic_load_n(flag, __ATOMIC_SEQ_CST); }
+DEVICE void load_from_peer(unsigned (&words)[4], const void* from) { expect_aligned(from, 16), __builtin_memcpy(words, from, 16); }
+DEVICE unsigned count_up(unsigned* counter, unsigned amount) { return __atomic_add_fetch(counter, amount, __ATOMIC_SEQ_CST); }
+DEVICE void release_count(unsigned* counter) { count_up(counter, 1); }
+DEVICE unsigned acquire_count(const unsigned* counter) { return __atomic_load_n(counter, __ATOMIC_SEQ_CST); }
+
+DEVICE unsigned long long reserve(unsigned long long* clock, unsigned long long earliest, unsigned long long length) {
+  unsigned long long seen = acquire_flag(clock), end;
+  do end = (seen > earliest ? seen : earliest) + length;
+  while (!__atomic_compare_exchange_n(clock, &seen, end, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST));
+  return end;
+}
