@@ -87,12 +87,16 @@ def measure(case, options):
             flush=True,
         )
     for name in options.steps:
-        for run in runs[name]:
-            print(f"\nsteps of {name}, from and for µs")
-            steps = profile(run).steps_by_rank[0]
-            for step in steps:
-                start, length = step.start_ms - steps[0].start_ms, step.end_ms - step.start_ms
-                print(f"{start * 1e3:6.0f} {length * 1e3:5.0f} {step.name} {step.what[:20]}")
+        show_steps(name, runs[name])
+
+
+def show_steps(name, ways):
+    for run in ways:
+        print(f"\nsteps of {name}, from and for µs")
+        steps = profile(run).steps_by_rank[0]
+        for step in steps:
+            start, length = step.start_ms - steps[0].start_ms, step.end_ms - step.start_ms
+            print(f"{start * 1e3:6.0f} {length * 1e3:5.0f} {step.name} {step.what[:20]}")
 
 
 def main():

@@ -31,7 +31,7 @@ def meetings(ranks, f, reference, *operands, calls=2):
                 ]
                 wanted = reference(*(x.astype(np.float64) for x in given))
                 fuser.tree_map(assert_matches, step(*arrays), wanted)
-            kernels = [own for own in step.plan(*arrays).kernels if own.meeting]
+            kernels = [own for own in step.plan(*arrays, backend="cuda").kernels if own.meeting]
         return [(k.meeting.transfer.routine, k.scheduler, k.meeting.order) for k in kernels]
 
     return run_ranks(ranks, run)
@@ -73,6 +73,6 @@ def test_an_unrelated_product_carries_a_gather_of_an_argument():
     def f(x, a, b):
         return ops.reshard(x, WHOLE), a @ b
 
-    operands = ((50, 36), ROWS), ((40, 16), ROWS), ((16, 24), WHOLE)
+    operands = ((50, 40), ROWS), ((40, 16), ROWS), ((16, 24), WHOLE)
     found = meetings(2, f, lambda x, a, b: (x, a @ b), *operands)
     assert found == [[("allgather", "matmul", "beside")]] * 2

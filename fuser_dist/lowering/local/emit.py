@@ -116,8 +116,6 @@ def insert_waits(steps: Sequence[Kernel | Start], overlap: bool) -> list[Step]:
         while sum(_bytes_kept(flying[i]) for i in keeping if i >= count) > _BYTES_FLYING:
             count += 1
         result += [*map(Wait, flying[:count]), step]
-        if count and isinstance(step, Kernel) and step.meeting and step.meeting.order == "beside":
-            result[-2:] = step, result[-2]  # its own transfer, which is the only one in flight
         flying = flying[count:] + ([step] if isinstance(step, Start) else [])
     return result + [Wait(start) for start in flying]
 
