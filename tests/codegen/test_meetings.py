@@ -15,7 +15,7 @@ ROWS, COLUMNS, WHOLE = ("x", None), (None, "x"), (None, None)
 
 
 def meetings(ranks, f, reference, *operands, calls=2):
-    """Runs `f` on changing data, and gives the routine, kernel and order of each rank's meetings."""
+    """Runs `f` on changing data, and gives each rank's meetings: routine, kernel and order."""
 
     def run():
         with changed_rates(peer=True, forces_peer=True):
