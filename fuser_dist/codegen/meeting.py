@@ -91,7 +91,7 @@ class Errand(NamedTuple):
 
 
 def alone(errand: Errand, target: Target) -> Launch:
-    """The kernel of a rank that has no product to carry the transfer. All its warps are couriers."""
+    """For a rank that has no product to carry the transfer. All its warps are couriers."""
     declarations, arguments = zip(*errand.parameters(errand.whole_bytes, 0), strict=True)
     name, threads = "meeting_kernel", 32 * _WARPS
     lines = [

@@ -83,7 +83,7 @@ class _Meetings:
     def _put(
         self, first: int, last: int, between: list[Work], kernel: Kernel, start: Start, order: str
     ) -> None:
-        """Replaces the steps from `first` to `last`. Raises `Refusal` before it changes anything."""
+        """Replaces the steps from `first` to `last`. A `Refusal` changes nothing."""
         source, result = start.places
         stays = self._can_lie_in_window(source, start, last)
         window = source if stays else Place.new(Layout.dense(source.layout.shape), source.dtype)
