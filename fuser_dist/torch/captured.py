@@ -16,7 +16,7 @@ from fuser_dist.torch.layer import call_with_autograd
 from fuser_dist.torch.objects import Skeleton, take_apart
 from fuser_dist.torch.recording import Recorder, is_plain
 from fuser_dist.torch.tensors import local_tensor
-from fuser_dist.torch.translation import ancestors, entry_of, translate
+from fuser_dist.torch.translation import ancestors, translate
 from fuser_dist.torch.values import Value, is_unseen, varies
 
 _SEED = "the seed"
@@ -77,7 +77,7 @@ class Captured:
             self._seen.append((varies(new) or varies(old)) and not is_unseen(new, old))
             self._nodes[output] = new if self._seen[-1] else recorder.tape.detach(new)
         needed = ancestors(self._nodes)
-        self.is_random = any(getattr(entry_of(n.target), "is_random", False) for n in needed)
+        self.is_random = any(node.meta["draws"] for node in needed)
         self._used = sorted({*self._written, *self._among_inputs(needed)})
         self._varying = [i for i, node in enumerate(self._nodes) if varies(node)]
         self._reached = functools.cache(self._reach)

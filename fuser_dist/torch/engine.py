@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor
 
 from fuser_dist import (
@@ -18,10 +19,11 @@ from fuser_dist import (
     TraceError,
     ops,
 )
-from fuser_dist.errors import is_users
+from fuser_dist.errors import is_users, user_line, warn
 from fuser_dist.torch.aten.table import Lacking
 from fuser_dist.torch.captured import Captured, Captures, Placing
 from fuser_dist.torch.dtensors import nearest_dtensor
+from fuser_dist.torch.generating import with_whole_tensors
 from fuser_dist.torch.layer import summed, whole
 from fuser_dist.torch.objects import take_apart
 from fuser_dist.torch.recording import Recorder, is_plain
@@ -30,13 +32,18 @@ from fuser_dist.torch.tensors import backend_device
 
 
 class Engine(Placing):
-    """Records and runs the forward of one module. Arguments are named as `inputs` names them."""
+    """Records and runs the forward of one module, or of its submodule at a `path`.
+
+    Arguments are named as `inputs` names them.
+    """
 
     like_eager = False
 
     def __init__(self, module: Any, mesh: DeviceMesh, inputs: Mapping[str, Any]) -> None:
-        self.module, self.forward, self.mesh = module, module.forward, mesh
-        self.signature, self.inputs = inspect.signature(self.forward), dict(inputs)
+        self.module, self.mesh, self.inputs = module, mesh, dict(inputs)
+        self.forwards = {path: own.forward for path, own in module.named_modules()}
+        self.signature = inspect.signature(module.forward)
+        self.is_recording = self.is_generating = False
         self.specs: dict[str, Any] = {}
         self.device, self.device_mesh = backend_device(), None
         self.forget()
@@ -46,8 +53,8 @@ class Engine(Placing):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
         """The copy of a module makes its own recordings."""
-        twin = copy.copy(self)
-        twin.module, twin.forward = copy.deepcopy((self.module, self.forward), memo)
+        twin = memo[id(self)] = copy.copy(self)
+        twin.module, twin.forwards = copy.deepcopy((self.module, self.forwards), memo)
         twin.forget()
         return twin
 
@@ -65,9 +72,12 @@ class Engine(Placing):
         return isinstance(tensor, DTensor) or tensor.is_meta or is_plain(tensor)
 
     def names(self, arguments: Any, tensors: Sequence[Any]) -> list[str]:
-        held, args, kwargs = arguments
+        held, path, args, kwargs = arguments
         names = {id(tensor): name for name, tensor in reversed(held.items())}
-        for name, value in self.named_arguments(args, kwargs).items():
+        named = {f"{path}()": (args, kwargs)} if path else self.named_arguments(args, kwargs)
+        for name in () if path else self.inputs.keys() - {*named, *self.signature.parameters}:
+            warn(f"inputs has {name!r}, but forward got only {', '.join(named)}", user_line())
+        for name, value in named.items():
             for i, tensor in enumerate(take_apart(value)[1]):
                 if name in self.inputs or id(tensor) not in names:
                     names[id(tensor)] = f"{name}[{i}]"
@@ -97,11 +107,15 @@ class Engine(Placing):
 
     def _run(self, recorder: Recorder, arguments: Any) -> Any:
         """The result, the tensors that the module assigned, and the arguments that it changed."""
-        held, args, kwargs = arguments
+        held, path, args, kwargs = arguments
         given = [*args, *kwargs.values()]
         before = [take_apart(value) for value in given]
         with State(self.module).holding(held) as assigned:
-            result = self.forward(*args, **kwargs)
+            self.is_recording = True
+            try:
+                result = self.forwards[path](*args, **kwargs)
+            finally:
+                self.is_recording = False
         changed = {}
         for i, (skeleton, tensors) in enumerate(before):
             now, holds = take_apart(given[i])
@@ -109,10 +123,11 @@ class Engine(Placing):
                 changed[i] = given[i]
         return result, assigned, changed
 
-    def find(self, args: Any, kwargs: Any) -> tuple[State, Captured, list[Any]]:
+    def find(self, args: Any, kwargs: Any, path: str = "") -> tuple[State, Captured, list[Any]]:
         state = State(self.module)
         try:
-            captured, tensors = self.captures.find((state.tensors, args, kwargs), state.settings)
+            arguments = state.tensors, path, args, kwargs
+            captured, tensors = self.captures.find(arguments, state.settings)
         except FuserError:
             raise
         except Exception as error:
@@ -124,8 +139,11 @@ class Engine(Placing):
             ) from error
         return state, captured, [summed(tensor) for tensor in tensors]
 
-    def __call__(self, args: Any, kwargs: Any) -> Any:
-        state, captured, tensors = self.find(args, kwargs)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_recording:
+            return self.forwards[path](*args, **kwargs)
+        state, captured, tensors = self.find(args, kwargs, path)
         for name, tensor in zip(captured.names, captured.inputs(tensors), strict=True):
             if tensor.is_meta:
                 raise TraceError(f"{name} is on the meta device, so it has no values: load them")
@@ -137,7 +155,7 @@ class Engine(Placing):
         given = [*args, *kwargs.values()]
         for i, new in changed.items():
             _become(given[i], new)
-        return result
+        return with_whole_tensors(result) if self.is_generating else result
 
 
 def _become(old: Any, new: Any) -> None:

@@ -24,6 +24,7 @@ from fuser_dist.torch import weights
 from fuser_dist.torch.choosing import chosen_specs, for_planning
 from fuser_dist.torch.dtensors import layout_of
 from fuser_dist.torch.engine import Engine
+from fuser_dist.torch.generating import generating
 from fuser_dist.torch.groups import torch_mesh
 from fuser_dist.torch.layer import as_ours, whole
 from fuser_dist.torch.state import State
@@ -79,9 +80,15 @@ def _parallel_class(base: Any) -> type:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @functools.wraps(base.forward)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return vars(self)[_ENGINE](args, kwargs)
+        return vars(self)[_ENGINE]("", *args, **kwargs)
+
+    def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with generating(vars(self)[_ENGINE]):
+            return base.generate(self, *args, **kwargs)
 
     members = {"forward": forward, "__module__": base.__module__, "__qualname__": base.__qualname__}
+    if hasattr(base, "generate"):
+        members["generate"] = functools.wraps(base.generate)(generate)
     return type(base.__name__, (Parallel, base), members)
 
 
@@ -181,6 +188,9 @@ def parallelize(
         cut = weights.distributed(like_of[id(tensor)], engine.device_mesh, found or value(names[0]))
         state.assign(dict.fromkeys(names, torch.nn.Parameter(cut, tensor.requires_grad)))
 
+    for path, own in parallel.named_modules():
+        if path and next(own.parameters(), None) is not None:
+            own.forward = functools.update_wrapper(functools.partial(engine, path), own.forward)
     vars(parallel).pop("forward", None)
     vars(parallel)[_ENGINE], parallel.__class__ = engine, _parallel_class(module.__class__)
     parallel.register_load_state_dict_pre_hook(_cut_whole_tensors)

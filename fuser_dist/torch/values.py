@@ -63,20 +63,23 @@ class Tape:
 
     def input(self, like: Like, requires_grad: bool) -> fx.Node:
         node = self.graph.placeholder("input")
-        node.meta.update(like=like, varies=requires_grad, known=False)
+        node.meta.update(like=like, varies=requires_grad, known=False, draws=False)
         return node
 
     def emit(self, op: Any, args: Sequence[Any], like: Any, kwargs: Mapping[str, Any] = {}) -> Any:
-        """A node is "known" if it is the same in every call."""
+        """A node "draws" if it needs the seed, and is "known" if it is the same in every call."""
         node, own = self.graph.call_function(op, tuple(args), dict(kwargs)), entry_of(op)
         sources = node.all_input_nodes
         is_float = not isinstance(like, Like) or like.dtype in FLOATS
+        is_plain_attention = op is aten.scaled_dot_product_attention.default and not args[4]
+        draws = bool(own and own.is_random and not is_plain_attention)
         node.meta.update(
             like=like,
+            draws=draws,
             line=self.line,
             region=self.region,
             varies=is_float and op is not aten.detach.default and any(map(varies, sources)),
-            known=own and not own.is_random and all(source.meta["known"] for source in sources),
+            known=own and not draws and all(source.meta["known"] for source in sources),
         )
         return node
 

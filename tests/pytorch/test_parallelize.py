@@ -86,6 +86,18 @@ def test_generation_changes_the_cache_that_it_was_given():
     assert cache.get_seq_length() == ids.shape[1]
 
 
+@on(2)
+@pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 2}])
+def test_generation_calls_the_encoder_alone_and_reads_cut_logits(options):
+    """Only rank 0 has the seed of the eager run."""
+    model, given = build("t5")
+    parallel, texts = parallelize(model.eval(), mesh_of(2), tensor_parallel(model)), []
+    for own, seed in ((parallel, fuser.world().rank), (model, 0)):
+        torch.manual_seed(seed)
+        texts.append(own.generate(given["input_ids"], max_new_tokens=2, **options))
+    assert type(texts[0]) is torch.Tensor and torch.equal(*texts)
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
@@ -173,6 +185,24 @@ def test_a_dtensor_argument_lies_as_it_is_and_gets_a_gradient():
         f(given).square().sum().backward()
     assert cut.grad.placements == cut.placements
     assert_close(on_host(cut.grad), on_host(x.grad))
+
+
+@on(2)
+def test_submodules_can_be_called_and_trained():
+    model = net()
+    parallel = copy.deepcopy(net_on_all_ranks(model))
+    for own in (parallel, model):
+        own.tied(own.norm(own.fused(batch())[:, :8])).square().sum().backward()
+    for name in ("fused.weight", "out.weight"):
+        assert_close(*(on_host(own.get_parameter(name).grad) for own in (parallel, model)))
+    assert_close(on_host(parallel.norm.running_mean), on_host(model.norm.running_mean))
+
+
+@on(1)
+def test_a_misspelt_input_of_a_forward_that_takes_any_name_is_told():
+    model, given = build("llama")
+    with pytest.warns(UserWarning, match="inputs has 'input_id', but forward got only input_ids"):
+        parallelize(model, mesh_of(1), {}, inputs={"input_id": ("x", None)}).plan(**given)
 
 
 @on(2)
