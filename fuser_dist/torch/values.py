@@ -15,6 +15,12 @@ from fuser_dist.torch.aten.shapes import put_back
 from fuser_dist.torch.aten.table import DTYPES, Lacking, Like, aten, with_gradient_of
 from fuser_dist.torch.translation import entry_of
 
+# These ops draw nothing if one of these arguments is zero or false.
+_SWITCHES = {
+    aten.dropout.default: slice(1, 3),
+    aten.scaled_dot_product_attention.default: slice(4, 5),
+}
+
 
 def like_of(tensor: Any) -> Like:
     if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
@@ -71,8 +77,7 @@ class Tape:
         node, own = self.graph.call_function(op, tuple(args), dict(kwargs)), entry_of(op)
         sources = node.all_input_nodes
         is_float = not isinstance(like, Like) or like.dtype in FLOATS
-        is_plain_attention = op is aten.scaled_dot_product_attention.default and not args[4]
-        draws = bool(own and own.is_random and not is_plain_attention)
+        draws = bool(own and own.is_random) and all(args[_SWITCHES.get(op, slice(0))])
         node.meta.update(
             like=like,
             draws=draws,
