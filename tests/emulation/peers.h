@@ -11,7 +11,9 @@ DEVICE void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 DEVICE void release_to_peers() { __threadfence(); }
 DEVICE void set_flag(unsigned long long* flag, unsigned long long value) { __atomic_store_n(flag, value, __ATOMIC_SEQ_CST); }
 DEVICE unsigned long long acquire_flag(const unsigned long long* flag) { return __atomic_load_n(flag, __ATOMIC_SEQ_CST); }
-DEVICE void load_from_peer(unsigned (&words)[4], const void* from) { expect_aligned(from, 16), __builtin_memcpy(words, from, 16); }
+DEVICE void load_from_peer(unsigned (&words)[4], const void* from, bool wanted = true) {
+  if (wanted) expect_aligned(from, 16), __builtin_memcpy(words, from, 16);
+}
 DEVICE unsigned count_up(unsigned* counter, unsigned amount) { return __atomic_add_fetch(counter, amount, __ATOMIC_SEQ_CST); }
 DEVICE void release_count(unsigned* counter) { count_up(counter, 1); }
 DEVICE unsigned acquire_count(const unsigned* counter) { return __atomic_load_n(counter, __ATOMIC_SEQ_CST); }

@@ -81,7 +81,7 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
   // before them. Only the first lane's arguments count.
   METHOD void pace(uint64 ready, uint32 bytes) const {
     if (ready && lane() == 0) {
-      const uint32 rate = peers.bytes_per_us, length = uint32(float(bytes) * (1000.0f * TICKS_PER_NS) / rate) + 1;
+      const uint32 length = bytes * (1000 * TICKS_PER_NS) / uint32(peers.bytes_per_us) + 1;
       const uint64 due = reserve(&control().link, ready * TICKS_PER_NS, length);
       wait_until(peers, [&] { return int64(clock_ns() * TICKS_PER_NS - due) >= 0; });
     }
@@ -121,8 +121,7 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
     Pack<uint32, 4> runs[PARCEL_RUNS];
     const int count = at < end ? least((end - at + STEP - 1) / STEP, PARCEL_RUNS) : 0;
 #pragma unroll
-    for (int i = 0; i < PARCEL_RUNS; ++i)
-      if (i < count) load_from_peer(runs[i].words, from + at + i * STEP);
+    for (int i = 0; i < PARCEL_RUNS; ++i) load_from_peer(runs[i].words, from + at + i * STEP, i < count);
     pace(ready, count * run_bytes);
 #pragma unroll
     for (int i = 0; i < PARCEL_RUNS; ++i)
@@ -170,7 +169,7 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
       for (int i = 0; i < SUMMED_ROWS * RANKS; ++i) {
         const int row = i / RANKS, member = i % RANKS;
         const uint32 part = (peers.mirrored ? member : me) * part_bytes;
-        if (row < count) load_from_peer(terms[row][member].words, window(member) + (part + at + row * ROW_BYTES));
+        load_from_peer(terms[row][member].words, window(member) + (part + at) + row * ROW_BYTES, row < count);
       }
       pace(ready, count * (RANKS - 1) * least(RUN_BYTES, ROW_BYTES - first));
 #pragma unroll

@@ -31,9 +31,9 @@ DEVICE uint64 acquire_flag(const uint64* flag) {
 }
 
 // Past the L1 cache, which may hold what the same address had in an earlier meeting.
-DEVICE void load_from_peer(uint32 (&words)[4], const void* from) {
-  asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from) : "memory");
+DEVICE void load_from_peer(uint32 (&words)[4], const void* from, bool wanted = true) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from), "r"(uint32(wanted)) : "memory");
 }
 
 // Between the blocks of one GPU. `count_up` releases and acquires, and gives the new count.

@@ -119,7 +119,7 @@ template <int LEFT> DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.
 // The copy engine and the tensor cores see ordinary writes only after one of these. For shared
 // memory, each writer calls it before its barrier. For global memory, the reader calls it after its flag.
 DEVICE void fence_shared_for_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-DEVICE void fence_global_for_tiles() { asm volatile("fence.proxy.async;" ::: "memory"); }
+DEVICE void fence_global_for_tiles() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Names an operand of `multiply` that starts at `start`, an unswizzled position in a slab.
 // - If the slab's rows run along the summed axis, the next 16 terms start 32 bytes on.

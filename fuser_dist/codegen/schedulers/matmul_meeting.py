@@ -17,7 +17,7 @@ from fuser_dist.codegen.tile_instructions import WARP_GROUP
 from fuser_dist.ir.target import Target
 
 _COURIERS = 3  # in a block
-_COPYING_REGISTERS, _SUMMING_REGISTERS = 64, 72  # of a courier, which holds eight vectors
+_COPYING_REGISTERS, _SUMMING_REGISTERS = 56, 72  # of a courier, which holds eight vectors
 _LEAST_LEAD = 768  # rows. With fewer, a wave reads its other operand faster than memory gives it.
 
 
