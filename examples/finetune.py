@@ -51,6 +51,7 @@ def parse_options():
     add(
         "--stages", type=positive, default=1, help="of a pipeline, each with its share of the ranks"
     )
+    add("--interleave", type=positive, default=1, help="runs of layers that each stage gets")
     add("--experts", choices=("x", "y"), help="deal them over the tensor or data parallel ranks")
     add(
         "--sequence-parallel",
@@ -108,7 +109,7 @@ def stage_meshes(options):
             f"--data-parallel {options.data_parallel}{stages} does not divide the {ranks} ranks"
         )
     grid = np.arange(ranks).reshape(options.stages, options.data_parallel, -1)
-    return [fuser.DeviceMesh(own) for own in grid]
+    return [fuser.DeviceMesh(own) for own in grid] * options.interleave
 
 
 def train(state, step, tokens, source, mesh, options):

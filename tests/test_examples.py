@@ -4,14 +4,18 @@ import re
 import runpy
 import sys
 import textwrap
+from functools import partial
 
 import numpy as np
 import pytest
 
+import fuser_dist as fuser
+from fuser_dist import models
+from fuser_dist.testing import run_ranks
 from tests.models.decoder_oracle import Oracle
 from tests.models.hub import require_hub
 from tests.models.small_checkpoints import small_checkpoint, write_tokenizer
-from tests.support import ROOT, mpiexec
+from tests.support import ROOT, mesh_of, mpiexec
 
 FINETUNE = ROOT / "examples" / "finetune.py"
 EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {FINETUNE})
@@ -85,14 +89,46 @@ def test_finetune_follows_pytorch_and_resumes_on_another_mesh(tmp_path):
     np.testing.assert_allclose(got, oracle.train(batches, 3e-3), rtol=0, atol=1e-3)
 
 
+def test_finetune_follows_its_schedule_in_a_pipeline_and_exports(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("tqdm")
+    oracle = Oracle(*small_checkpoint(tmp_path, "llama"))
+    tokens = np.array(write_tokenizer(tmp_path).encode(text := "Size counts.\n" * 9).ids)
+    (tmp_path / "text.txt").write_text(text)
+    options = (
+        f"--model {tmp_path} --text {tmp_path}/text.txt --output {tmp_path}/tuned --length 8 "
+        f"--export {tmp_path}/export --steps 4 --rate 0.01 --warmup 2 --schedule cosine "
+        "--stages 2 --microbatches 2 --recompute --packed"
+    )
+    example, rates, step = runpy.run_path(FINETUNE), [], models.train_step
+    monkeypatch.setattr(sys, "argv", ["finetune", *options.split()])
+
+    def noted(*args, **kwargs):
+        rates.extend([args[4]] * (fuser.world().rank == 0))
+        return step(*args, **kwargs)
+
+    monkeypatch.setattr(models, "train_step", noted)
+    run_ranks(2, partial(example["main"], parsed := example["parse_options"]()))
+    assert rates == pytest.approx([0.005, 0.01, 0.01, 0.005])
+    out, progress = capsys.readouterr()
+    losses = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", out)]
+    wanted = oracle.train([example["batch_at"](i, tokens, parsed) for i in range(2)], 0.005)
+    np.testing.assert_allclose(losses[:2], wanted, atol=1e-3)
+    assert "gradient norm" in progress and "tokens/s" in progress
+    exported, tuned = (
+        models.Checkpoint(tmp_path / name).weights(mesh_of(1)) for name in ("export", "tuned")
+    )
+    assert all((own.gather() == tuned[name].gather()).all() for name, own in exported.items())
+
+
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
         (b"short", (), "has 5 tokens, too few for --length 128"),
         (b"\xff\xfeh\0i\0", (), "is not UTF-8"),
         (b"a" * 200, ("--data-parallel", 2), "2 does not divide the 1 ranks"),
+        (b"a" * 200, ("--microbatches", 3), "3 microbatches do not divide the batch of 4"),
     ],
-    ids=["short", "encoding", "mesh"],
+    ids=["short", "encoding", "mesh", "microbatches"],
 )
 def test_finetune_names_bad_input(tmp_path, monkeypatch, text, options, message):
     pytest.importorskip("tqdm")

@@ -70,10 +70,15 @@ def _gradients(
     if tokens.ndim != 2 or any(x is not None and x.shape != tokens.shape for x in batch):
         shapes = ", ".join(str(x.shape) for x in batch if x is not None)
         raise FuserError(f"tokens, labels and documents must all be [batch, tokens], got {shapes}")
+    if microbatches > 1 and tokens.shape[0] % microbatches:
+        raise FuserError(
+            f"{microbatches} microbatches do not divide the batch of {tokens.shape[0]}"
+        )
     model.check_length(tokens.shape[1])
     wide, spec = weights[model.embedding].dtype, known_spec(tokens)
     # A microbatch's share of the loss goes by the labels that it counts.
-    share = microbatches / ops.astype(ops.sum(labels != IGNORED), wide)
+    counted = ops.sum(labels != IGNORED)
+    share = microbatches / ops.astype(ops.maximum(counted, 1), wide)
     packed = [] if documents is None else [positions_in(documents)]
 
     def loss_of(weights: Weights, batch: list[TensorView]) -> tuple[TensorView, Any]:
@@ -92,7 +97,9 @@ def _gradients(
 
     step = fuser.grad(loss_of, has_aux=True, microbatches=microbatches, batch_argnums=1)
     grads, (loss, imbalance) = step(weights, [tokens, labels, *packed])
-    return ops.mean(loss), ops.mean(imbalance), grads
+    # Without a label the mean is NaN, as in PyTorch, but that spoils no gradient.
+    loss = ops.where(ops.reshard(counted, None, loss.mesh) > 0, ops.mean(loss), np.nan)
+    return loss, ops.mean(imbalance), grads
 
 
 def _update(state: State, grads: Weights, norm: TensorView, rate: Any, optimizer: AdamW) -> State:

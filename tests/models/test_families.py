@@ -206,3 +206,11 @@ def test_stored_weights_follow_pytorch_also_inside_jit(tmp_path, monkeypatch, ki
         return [[x.gather().item() for x in (loss, *metrics)] for loss, metrics in steps]
 
     np.testing.assert_allclose(run_ranks(2, rank)[0], list(their_steps(theirs, 2)), rtol=1e-4)
+
+
+def test_a_batch_without_labels_spoils_no_weight(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunked, "_MOST_LOGITS", 2000)
+    source = saved(tmp_path, "mistral")[1]
+    state = models.new_state(source.weights(mesh_of(1)))
+    state, loss = models.train_step(source.model, state, TOKENS, 0 * LABELS - 100, 1e-2)
+    assert np.isnan(loss.item()) and not any(own.gather().any() for own in state.means.values())
