@@ -144,7 +144,8 @@ class _Selection:
         else:
             update = reshape(update, [len(own) for own in self.ranges])
         for axis, own in enumerate(self.ranges):
-            update = spread_range(update, axis, own, x.shape[axis])
+            if len(own) > 1:  # a single position is broadcast, so that the result lies as `x`
+                update = spread_range(update, axis, own, x.shape[axis])
             if len(own) < x.shape[axis]:
                 at = iota(x.shape, axis) - min(own[0], own[-1])
                 inside = inside & (at >= 0) & (at <= abs(own[-1] - own[0]))

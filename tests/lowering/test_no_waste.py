@@ -57,6 +57,11 @@ TRAFFIC = {
     "matrix by 20 vectors": (power_iteration, (M, V), None, 20 * ROW),
     "its gradient": (fuser.grad(lambda m, v: ops.sum(ops.tanh(m @ v))), (M, V), None, 2 * ROW),
     "outer product": (lambda v: v[:, None] * v, (V,), (None, "x"), ROW),
+    "rank-one update": (lambda m, v: v * v[:, None] + m, (M, V), ROWS, ROW),
+    "a grid": (lambda m, v: ops.exp(ops.meshgrid(v, v)[0]) * m, (M, V), ROWS, ROW),
+    "setting a row": (lambda m, v: m.at[5].set(v), (M, V), None, ROW),
+    "setting rows": (lambda m, v: m.at[:2].set(v), (M, V), ROWS, 2 * ROW),
+    "sorted columns": (lambda m: ops.sort(m, 0), (M,), ROWS, N * ROW // 4),
     "one row": (lambda m: m[0], (M,), None, 2 * ROW),
     "one row, cut": (lambda m: m[0], (M,), ("x",), ROW),
     "window": (lambda m: ops.dynamic_slice(m, (2040, 0), (16, N)), (M,), None, 32 * ROW),
@@ -115,6 +120,28 @@ def test_a_conflict_that_is_priced_gives_the_same_values(tmp_path, monkeypatch):
         assert f.plan(*args).sent_bytes < m.nbytes / 20
 
     run_ranks(3, run)
+
+
+@pytest.mark.parametrize("shape", [(5,), (2, 3)], ids=str)
+def test_remade_tensors_and_sorts_on_other_cuts_give_the_same_values(shape, tmp_path, monkeypatch):
+    Rates(link_seconds=1e-9).save(tmp_path / "target.json")
+    monkeypatch.setenv("FUSER_DIST_TARGET", str(tmp_path / "target.json"))
+    mesh, rng = mesh_of(*shape), np.random.default_rng(0)
+    m, v, axes = rng.normal(size=(101, 101)), rng.normal(size=101), ("y", "x")[-len(shape) :]
+
+    def f(m, v):
+        return ops.sin(v * v[:, None]) + m, ops.sort(m, 0), ops.argsort(-m, 0), m.at[3:5].set(v)
+
+    changed = np.concatenate([m[:3], [v, v], m[5:]])
+    wanted = np.sin(np.outer(v, v)) + m, np.sort(m, 0), np.argsort(-m, 0), changed
+    f = fuser.jit(f, out_specs=((axes, None),) * 4)
+
+    def run():
+        args = fuser.shard(m, mesh, (axes, None)), fuser.shard(v, mesh, (axes,))
+        fuser.tree_map(assert_matches, f(*args), wanted)
+        assert f.plan(*args).sent_bytes < 0.8 * m.nbytes
+
+    run_ranks(mesh.size, run)
 
 
 @pytest.mark.parametrize("ranks", [8, 64])

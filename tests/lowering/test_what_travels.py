@@ -67,6 +67,7 @@ SENDS = {
     "scatter": (lambda x: ops.scatter(x, few()[:, None], 1.0, 0), 0),
     "scatter_add": (lambda x: ops.scatter_add(x, ops.astype(x > 0, np.int64), x, 0), 7 * SHARD),
     "sort": (lambda x: ops.sort(x, 0), 7 * SHARD),
+    "sort, wanted cut": (lambda x: cut(ops.sort(x, 0)), 2 * GATHER * SHARD),
     "argsort": (lambda x: ops.argsort(x, 0), 7 * SHARD),
     "attention": (lambda x: heads(x, "batch", causal=True), 0),
     "attention of a cut sequence": (lambda x: heads(x, "sequence"), 7 * SHARD),

@@ -21,9 +21,9 @@ def warnings(plan):
     return re.findall(r"^warning: (.*)", str(plan), re.MULTILINE)
 
 
-def two_sorts(m):
+def two_sorts(m):  # neither can keep a cut
     few = ops.sort(m[:, :100], 0)
-    return few, ops.max(ops.sort(m, 0))
+    return few, ops.max(ops.sort(m.reshape(-1)))
 
 
 def test_the_largest_gather_is_named_with_its_line():

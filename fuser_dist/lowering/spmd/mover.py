@@ -9,6 +9,7 @@ from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.nodes import Kind, Node, Op, Stretches, Tensor
 from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.spmd.moves import Communicating, Move, is_cast
+from fuser_dist.lowering.spmd.remaking import Remakes, Remaking
 from fuser_dist.lowering.spmd.routes import route
 from fuser_dist.lowering.spmd.splices import Splice, fitted
 from fuser_dist.mesh.sharding import Sharding
@@ -46,6 +47,7 @@ class Mover(Rewriter):
         # A tensor with contents moves by fetching them from where they came. So the two slices of
         # a roll go straight to their new owners.
         self.contents: dict[Tensor, Contents] = {}
+        self.remakes = Remakes(rates)
 
     def apply(self, op: Op, sharding: Sharding, *inputs: Tensor) -> Tensor:
         return self.emit(op, *inputs, shardings=[sharding])[0]
@@ -71,6 +73,8 @@ class Mover(Rewriter):
         if _communicate(moves):
             if (contents := self.contents.get(tensor)) and self.fits(contents, target):
                 return self.splice(contents, target, cause)
+            if remaking := self.remakes.cheaper(tensor, target):
+                return self.move(self._remade(tensor, remaking, cause), target, cause)
             if producer and _widens(producer):
                 narrow = self.move(producer.inputs[0], target, cause)
                 key = (narrow, producer.op)
@@ -80,6 +84,15 @@ class Mover(Rewriter):
         for move in moves:
             tensor = self.step(tensor, move, f"{cause} needs {describe(target)}", source)
         return tensor
+
+    def _remade(self, tensor: Tensor, remaking: Remaking, cause: str) -> Tensor:
+        node, operands, placement, _ = remaking
+        key = (tensor, placement)
+        if key not in self.shared:
+            pairs = zip(operands, placement.operands, strict=True)
+            moved = [self.move(operand, need, cause) for operand, need in pairs]
+            (self.shared[key],) = self.copy(node, moved, placement.results)
+        return self.shared[key]
 
     def step(self, tensor: Tensor, move: Move, cause: str, start: Sharding) -> Tensor:
         """One move of a route from `start`."""

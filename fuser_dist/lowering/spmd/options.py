@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fuser_dist.ir.dtypes import BOOL
-from fuser_dist.ir.factors import Rule
+from fuser_dist.ir.factors import Rule, factors_of
 from fuser_dist.ir.nodes import Kind, Node, Op, Stretches
 from fuser_dist.lowering.spmd.propagate import Placement, extended, place
 from fuser_dist.lowering.spmd.scans import in_order
@@ -54,6 +54,8 @@ def options(
     elif (running := node.op.running) and settled[0].cuts[running.axis]:
         ordered = (in_order(settled[0], running.axis),)
         yield Option(ordered, ordered, Way.SCAN)
+    elif node.op.kind is Kind.CONSTRAINED and node.rule.whole:
+        yield from _cut_elsewhere(node.rule, planned, settled[0])
 
 
 @lru_cache(maxsize=4096)
@@ -71,6 +73,20 @@ def _other_cuts(
         placement = place(rule, planned.mesh, cutting)
         found.setdefault((placement.operands, placement.results), i > 0)
     return [Option(*key, overrules=overrules) for key, overrules in found.items()][1:]
+
+
+def _cut_elsewhere(rule: Rule, planned: Placement, given: Sharding) -> Iterator[Option]:
+    """The cuts of an axis that must be whole go to the longest other one: to sort the columns of a
+    matrix that is cut by rows, each rank takes some columns."""
+    cutting, kept = dict(planned.cutting), planned.operands[0].cut_axes
+    lost = [cut for cuts in given.cuts for cut in cuts if cut.axis not in kept]
+    free = [f for f in factors_of(rule.operands[0]) if f not in rule.whole | rule.combined]
+    if lost and free:
+        factor = max(free, key=rule.extents.__getitem__)
+        added = [plain_cut(cut.axis, cut.size, rule.extents[factor]) for cut in lost]
+        cutting[factor] = (*cutting.get(factor, ()), *added)
+        placement = place(rule, planned.mesh, tuple(cutting.items()))
+        yield Option(placement.operands, placement.results, overrules=True)
 
 
 def _spliced(

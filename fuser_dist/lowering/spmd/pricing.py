@@ -9,7 +9,7 @@ that is cheapest.
 
 import math
 from collections import Counter
-from collections.abc import Container, Generator, Sequence, Set
+from collections.abc import Generator, Mapping, Sequence, Set
 from typing import TypeAlias
 
 from fuser_dist.ir.dtypes import DType
@@ -18,6 +18,7 @@ from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.spmd.options import Option, Way, left_pending, options, shortlist
 from fuser_dist.lowering.spmd.propagate import Propagation
+from fuser_dist.lowering.spmd.remaking import Remakes
 from fuser_dist.lowering.spmd.routes import move_price, route_price
 from fuser_dist.lowering.spmd.scans import totals_shardings
 from fuser_dist.lowering.spmd.splices import Splice
@@ -39,13 +40,18 @@ Pricing: TypeAlias = Generator[tuple[Tensor, Sharding], float, float]
 
 
 class Chooser:
-    """`done` has the tensors of the program whose turn has come."""
+    """`done` maps the tensors of the program whose turn has come to those in their place."""
 
     def __init__(
-        self, fusion: Fusion, plan: Propagation, rates: Rates, done: Container[Tensor]
+        self,
+        fusion: Fusion,
+        plan: Propagation,
+        rates: Rates,
+        done: Mapping[Tensor, Tensor],
+        remakes: Remakes,
     ) -> None:
         self.placements, self.shardings = plan
-        self.rates, self.done = rates, done
+        self.rates, self.done, self.remakes = rates, done, remakes
         self.users, self.results = fusion.consumers(), set(fusion.outputs)
         self.needs: dict[Tensor, list[Sharding]] = {}
         for node in fusion.nodes:
@@ -130,6 +136,9 @@ class Chooser:
         return float(sent)
 
     def _move(self, tensor: Tensor, source: Sharding, target: Sharding) -> float:
+        made = self.done.get(tensor)
+        if made and made.placed == source and (remaking := self.remakes.cheaper(made, target)):
+            return remaking.price
         return self._route(source, target, tensor.dtype)
 
     def _route(self, source: Sharding, target: Sharding, dtype: DType) -> float:

@@ -35,13 +35,14 @@ class _Resharder(Mover):
         self.placements, self.shardings = plan
         inputs = [Tensor(t.shape, t.dtype, self.shardings[t]) for t in fusion.inputs]
         super().__init__(fusion, inputs, rates)
-        self.chooser = Chooser(fusion, plan, rates, self.new)
+        self.chooser = Chooser(fusion, plan, rates, self.new, self.remakes)
         self.users, self.results = self.chooser.users, self.chooser.results
         self.returned: dict[Tensor, Tensor] = {}  # results that are strays, lying as planned
 
     def resharded(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Emits `node` with the moves before it, and ends a pending sum that has several uses."""
         results = list(self._node(node, inputs))
+        self.remakes.note(results[0], node, inputs)
         for i, tensor in enumerate(node.outputs):
             needs, planned = self.chooser.needs.get(tensor, []), self.shardings[tensor]
             if (own := results[i].placed).pending and (len(needs) > 1 or tensor in self.results):
