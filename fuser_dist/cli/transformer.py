@@ -18,13 +18,16 @@ from fuser_dist.cli.block_options import (
     chosen_mesh,
     positive,
 )
+from fuser_dist.frontend.calibration import nodes
+from fuser_dist.frontend.peer_trial import try_peer_memory
 from fuser_dist.frontend.profiling import Profile, profile
 from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.timing import emulate_links
+from fuser_dist.ir.target import changed_rates, current_rates, peer_setting
 from fuser_dist.models.block import SIZES, BlockConfig, block, random_like, random_parameters
 from fuser_dist.models.block_reference import reference_block
 
-REPORT_VERSION = 1
+REPORT_VERSION = 2  # version 1 is the same without `peer` and `transports`
 _WAYS = ("forward", "backward")
 _SETTINGS = (
     "backend",
@@ -36,6 +39,7 @@ _SETTINGS = (
     "as_rank",
     "emulate_links",
     "overlap",
+    "peer",
 )
 
 
@@ -66,7 +70,10 @@ def run(options: argparse.Namespace) -> None:
     with fuser.testing.as_rank(options.as_rank, mesh.size) if alone else nullcontext():
         report, steps = _measure(options, mesh)
     if prints:
-        print(_as_text(report))
+        print(_as_text(report), flush=True)
+    if fuser.world().size > 1 and report["backend"] == "cuda" and peer_setting() is not False:
+        report["transports"] = _both_transports(options, mesh, report, prints)
+    if prints:
         if old:
             print(_compared(old, report))
         if options.json:
@@ -78,14 +85,38 @@ def run(options: argparse.Namespace) -> None:
 def _read_report(path: Path) -> dict[str, Any]:
     try:
         report: dict[str, Any] = json.loads(path.read_bytes())
-        if report["version"] != REPORT_VERSION:
-            raise ValueError(f"it has version {report['version']!r}, not {REPORT_VERSION}")
+        if report["version"] not in (1, REPORT_VERSION):
+            raise ValueError(f"it has version {report['version']!r}, not 1 or {REPORT_VERSION}")
         if not all(report[way]["max_of_min_ms"] > 0 for way in _WAYS):
             raise ValueError("its times are not positive")
     except (ValueError, KeyError, TypeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise fuser.FuserError(f"--compare: {path} is no report of --json: {cause}") from None
-    return report
+    return {"peer": False} | report
+
+
+def _both_transports(
+    options: argparse.Namespace, mesh: fuser.DeviceMesh, report: dict[str, Any], prints: bool
+) -> dict[str, Any]:
+    """Checks peer memory, and times the block with the transport that `report` did not use."""
+    node_ranks = nodes().extent("x")
+    trial = try_peer_memory(node_ranks)
+    reports = {report["peer"]: report}
+    if trial.is_right or report["peer"]:
+        with changed_rates(peer=not report["peer"], node_ranks=node_ranks):
+            reports[not report["peer"]] = _measure(options, mesh)[0]
+    times = {
+        "peer" if peer else "nccl": {way: own[way]["max_of_min_ms"] for way in _WAYS}
+        for peer, own in sorted(reports.items())
+    }
+    if prints:
+        print(trial)
+        for name, own in times.items():
+            title = "peer memory" if name == "peer" else "NCCL"
+            print(
+                "with {}: forward {forward:.3f} ms, backward {backward:.3f} ms".format(title, **own)
+            )
+    return times | {"objection": trial.objection}
 
 
 def _measure(options: argparse.Namespace, mesh: fuser.DeviceMesh) -> tuple[dict[str, Any], Profile]:
@@ -129,6 +160,8 @@ def _measure(options: argparse.Namespace, mesh: fuser.DeviceMesh) -> tuple[dict[
             f"the others' about {others:.3f}"
         )
 
+    with session.planning():
+        options.peer = current_rates().peer
     settings = vars(options) | {"backend": backend, "mesh": list(mesh.shape), "batch": x.shape[0]}
     report = {"version": REPORT_VERSION} | {name: settings[name] for name in _SETTINGS}
     report |= {"notes": notes, "lagging_rank": lagging, "compute_ms_by_rank": [*compute.values()]}
@@ -160,7 +193,8 @@ def _as_text(report: dict[str, Any]) -> str:
     ways = report["forward"], report["backward"]
     lines = [
         "{size} block, {parallel}, batch {batch}, {dtype}, {backend}".format(**report)
-        + f", mesh {mesh}",
+        + f", mesh {mesh}"
+        + ", peer memory" * report["peer"],
         *report["notes"],
         "rank  forward min   median  backward min   median  (ms)",
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fuser_dist.codegen.launch import Argument, Constant, Number, Pointer, Report
+from fuser_dist.codegen.launch import Argument, Constant, Number, Pointer, Prologue, Report
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.codegen.values import (
     LANE,
@@ -42,12 +42,18 @@ class Indexer(Values):
     """Implements `Reader` for one kernel, whose vectors have `width` lanes."""
 
     def __init__(
-        self, segment: Segment, layouts: Sequence[Layout], width: int, in_place: Sequence[int] = ()
+        self,
+        segment: Segment,
+        layouts: Sequence[Layout],
+        width: int,
+        in_place: Sequence[int] = (),
+        prologue: Prologue | None = None,
     ) -> None:
         super().__init__()
         self.segment, self.layouts, self.width = segment, layouts, width
         self.places = {tensor: i for i, tensor in enumerate(segment.inputs + segment.outputs)}
         self.parameters: list[tuple[str, Argument]] = []  # declarations, and what to pass
+        self.prologue = prologue
         self.accesses: list[Access] = []
         self.roots: dict[Tensor, Value] = {}  # at the position that the current iteration is at
         self.staged: dict[tuple[int, Index], Value] = {}  # loads that a scheduler serves itself

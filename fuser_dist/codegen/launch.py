@@ -58,6 +58,14 @@ class Peers(NamedTuple):
 Argument: TypeAlias = Pointer | TensorMap | Number | Constant | Report | Workers | Peers
 
 
+class Prologue(NamedTuple):
+    """A statement that all threads of a kernel run first."""
+
+    sources: tuple[str, ...]  # that go before the kernel
+    parameters: tuple[tuple[str, Argument], ...]  # declarations, and what to pass
+    statement: str
+
+
 @dataclass(frozen=True, eq=False)
 class Launch:
     scheduler: str

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 MOST_PEERS = 8  # in one group, this rank included
 MOST_SEATS = 64  # ranks of one node
+ONE_SHOT = "one shot"  # the `meeting` of an all-reduce that goes through the mailboxes
 CONTROL_BYTES = 2 << 20  # at the start of the arena: flags and counters, which start as zeros
 
 
@@ -19,8 +20,8 @@ class Region(NamedTuple):
         return Region(self.start + self.nbytes, nbytes)
 
 
-MAILBOXES = Region(CONTROL_BYTES, 4 << 20), Region(CONTROL_BYTES + (4 << 20), 4 << 20)
-WINDOW = MAILBOXES[1].followed_by(256 << 20)  # what the other ranks read during a meeting
+MAILBOXES = Region(CONTROL_BYTES, 16 << 20)  # two, with a slot for each seat
+WINDOW = MAILBOXES.followed_by(256 << 20)  # what the other ranks read during a meeting
 ARENA_BYTES = WINDOW.start + WINDOW.nbytes
 
 

@@ -119,6 +119,11 @@ class Printer:
     def launch(self, scheduler: str, nest: LoopNest) -> Launch:
         """The finished kernel. Its grid and block are the parallel axes of `nest`."""
         cluster, resident = nest.cluster, nest.resident
+        if prologue := self.indexer.prologue:
+            resident = 1  # it needs more registers than the scheduler knew of
+            self._scopes[0].lines.insert(0, prologue.statement)
+            self._included = dict.fromkeys([*prologue.sources, *self._included])
+            self.indexer.parameters += prologue.parameters
         lines, functions = outline(self._scopes[0].lines, self._dear)
         indexer, body = self.indexer, "\n  ".join(lines)
         block = nest.extent(ParallelType.TIDx), nest.extent(ParallelType.TIDy)

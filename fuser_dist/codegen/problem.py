@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuser_dist.codegen.indexer import Indexer
+from fuser_dist.codegen.launch import Prologue
 from fuser_dist.codegen.meeting import Errand
 from fuser_dist.codegen.patterns import Pattern
 from fuser_dist.codegen.segment import Segment
@@ -20,9 +21,10 @@ class Problem(NamedTuple):
     in_place: tuple[int, ...] = ()  # the outputs that overwrite inputs, and those inputs
     renewed: tuple[int, ...] = ()  # the inputs that lie exactly where the first output does
     errand: Errand | None = None  # a transfer that a `matmul` kernel makes too
+    prologue: Prologue | None = None
 
     def indexer(self, width: int) -> Indexer:
-        return Indexer(self.segment, self.layouts, width, self.in_place)
+        return Indexer(self.segment, self.layouts, width, self.in_place, self.prologue)
 
     @property
     def first_scratch(self) -> int:

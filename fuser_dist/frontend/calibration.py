@@ -13,7 +13,7 @@ from fuser_dist.frontend.jit import jit
 from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.timing import benchmark
 from fuser_dist.ir.dtypes import BFLOAT16, FLOAT32, DType
-from fuser_dist.ir.target import Rates
+from fuser_dist.ir.target import Rates, changed_rates
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import SpecLike
 from fuser_dist.plan.cost import LIBRARY_START, bus_share
@@ -22,11 +22,12 @@ _RUNS = 10
 _CHAIN = 17  # steps in a row, to tell the time of one from that of the call
 
 
+@changed_rates(peer=False)
 def calibrate() -> Rates:
     """Every rank calls it and gets the same rates. Links that the job lacks keep their defaults."""
     session = current_session()
     side = 4096 if session.backend.target.backend == "cuda" else 256
-    mesh = _nodes()
+    mesh = nodes()
 
     def products(x: Any, count: int) -> Any:
         for _ in range(count):
@@ -68,13 +69,13 @@ def calibrate() -> Rates:
     return rates
 
 
-def _nodes() -> DeviceMesh:
+def nodes() -> DeviceMesh:
     """A row for each node."""
     world = current_session().world
     places = world.allgather((world.local_rank, world.local_size))
     width = places[0][1]
     if places != [(rank % width, width) for rank in range(world.size)]:
-        raise RankError("calibrate needs the same number of consecutive ranks on each node")
+        raise RankError("measuring links needs the same number of consecutive ranks on each node")
     return DeviceMesh(np.arange(world.size).reshape(-1, width))
 
 

@@ -26,6 +26,7 @@ from fuser_dist.lowering.local.layouts import Arrangement
 from fuser_dist.lowering.local.libraries import choose_libraries
 from fuser_dist.lowering.local.localize import local_shape, localize
 from fuser_dist.lowering.local.meetings import hold_meetings
+from fuser_dist.lowering.local.one_shots import place_one_shots
 from fuser_dist.lowering.local.products import generate_products
 from fuser_dist.lowering.local.segmenter import segment
 from fuser_dist.lowering.local.summaries import summarize_collectives
@@ -40,6 +41,7 @@ from fuser_dist.lowering.microbatches.means import take_means_early
 from fuser_dist.lowering.microbatches.sections import Sectioned, cut_into_sections
 from fuser_dist.lowering.overlap import choices
 from fuser_dist.lowering.overlap.chunks import unchunked
+from fuser_dist.lowering.overlap.one_shots import choose_one_shots
 from fuser_dist.lowering.spmd.merged_sums import merge_sums
 from fuser_dist.lowering.spmd.partition import partition
 from fuser_dist.lowering.spmd.reshard import reshard
@@ -127,7 +129,7 @@ def _by_section(fusion: Fusion, rates: Rates, overlap: bool | int) -> Fusion:
         return choices.overlap(own, rates, chunks) if overlap else choices.without_streams(own)
 
     if not has_loops(fusion):
-        return run(fusion, rates)
+        return choose_one_shots(run(fusion, rates), rates, bool(overlap))
     rates = replace(rates, peer=False)  # a handover may be in flight at any time
     program = cut_into_sections(fusion)
     program = program.with_sections(lambda s: s._replace(fusion=run(s.fusion, rates)))
@@ -228,5 +230,5 @@ def _draft(
     work = overwrite_donated(generate_products(work, pairs, target), pairs)
     results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
     work = hold_meetings(save_memory(work), target)
-    steps = insert_waits(schedule_kernels(work, target), overlap)
+    steps = insert_waits(place_one_shots(schedule_kernels(work, target), target), overlap)
     return Draft(leave_room_for_transfers(steps, target), inputs, results)

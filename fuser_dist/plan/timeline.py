@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fuser_dist.codegen.peers import ONE_SHOT
 from fuser_dist.ir.nodes import Kind
 from fuser_dist.ir.target import Rates
 from fuser_dist.plan.buffers import Place
@@ -73,6 +74,8 @@ def step_seconds(kernel: Kernel, rates: Rates, previous: Step | None = None) -> 
 
 def _with_meeting(kernel: Kernel, meeting: Meeting, seconds: float, rates: Rates) -> float:
     link = transfer_seconds(meeting.transfer, meeting.transfer.whole_bytes, rates)
+    if meeting.transfer.meeting == ONE_SHOT:
+        return link + seconds
     elements = kernel.nodes[0].outputs[0].size
     return meeting_seconds(meeting.order, seconds, elements, link, rates)
 

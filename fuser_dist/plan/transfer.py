@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from fuser_dist.codegen.indexer import VECTOR_BYTES
+from fuser_dist.codegen.peers import ONE_SHOT
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.layout import Layout
@@ -42,10 +43,10 @@ class Transfer(Op):
         return math.prod(self.shapes[0]) * parts * self.dtype.itemsize
 
     def through_peers(self, meeting: str) -> "Transfer":
-        """With that `meeting`, if its parts are whole vectors. The members all judge alike."""
+        """With that `meeting`, if its kernel takes these sizes. The members all judge alike."""
         parts = 1 if self.routine == "allreduce" else len(self.group)
-        fits = meeting and self.whole_bytes and self.whole_bytes // parts % VECTOR_BYTES == 0
-        return replace(self, meeting=meeting) if fits else self
+        fits = meeting == ONE_SHOT or self.whole_bytes // parts % VECTOR_BYTES == 0
+        return replace(self, meeting=meeting) if meeting and self.whole_bytes and fits else self
 
     def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
         aligned = layout.offset * dtype.itemsize % VECTOR_BYTES == 0

@@ -18,7 +18,7 @@ def test_real_ranks_report_trace_and_compare(tmp_path):
     assert done.stdout.count("match a float64 reference") == 1
 
     report = json.loads(new.read_text())
-    assert (report["version"], report["mesh"], report["overlap"]) == (1, [2], 2)
+    assert (report["version"], report["mesh"], report["overlap"]) == (2, [2], 2)
     rows = [line.split() for line in done.stdout.splitlines()]
     for way in ways:
         assert len(report[way]["min_ms_by_rank"]) == 2

@@ -18,6 +18,11 @@ DEVICE unsigned count_up(unsigned* counter, unsigned amount) { return __atomic_a
 DEVICE void release_count(unsigned* counter) { count_up(counter, 1); }
 DEVICE unsigned acquire_count(const unsigned* counter) { return __atomic_load_n(counter, __ATOMIC_SEQ_CST); }
 
+// Those of mailbox.cuh.
+struct alignas(16) Letter { unsigned long long words[2]; };
+DEVICE void send(Letter* to, Letter letter) { set_flag(to->words + 1, letter.words[1]), set_flag(to->words, letter.words[0]); }
+DEVICE Letter look_at(const Letter* from) { return {acquire_flag(from->words), acquire_flag(from->words + 1)}; }
+
 DEVICE unsigned long long reserve(unsigned long long* clock, unsigned long long earliest, unsigned long long length) {
   unsigned long long seen = acquire_flag(clock), end;
   do end = (seen > earliest ? seen : earliest) + length;

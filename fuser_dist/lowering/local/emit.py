@@ -58,16 +58,21 @@ def schedule_kernels(steps: Sequence[Kernel | Start], target: Target) -> list[Ke
 
 
 def _schedule_segment(step: Kernel, segment: Segment, target: Target) -> list[Kernel]:
+    if target.backend == "cpu":
+        layouts = tuple(place.layout for place in step.places)
+        return [replace(step, scheduler=scheduler_name(segment, layouts))]
+    return _with_code(step, generate(problem_of(step, segment, target)))
+
+
+def problem_of(step: Kernel, segment: Segment, target: Target) -> Problem:
     places, meeting = step.reads + step.writes, step.meeting
     layouts = tuple(place.layout for place in places)
-    if target.backend == "cpu":
-        return [replace(step, scheduler=scheduler_name(segment, layouts))]
     both = {p.buffer for p in step.writes} & {p.buffer for p in step.reads}
     both |= {meeting.source.buffer} if meeting else set()
     in_place = tuple(i for i, place in enumerate(places) if place.buffer in both)
     renewed = tuple(i for i, place in enumerate(step.reads) if place in step.writes[:1])
     errand = meeting.errand if meeting else None
-    return _with_code(step, generate(Problem(segment, layouts, target, in_place, renewed, errand)))
+    return Problem(segment, layouts, target, in_place, renewed, errand)
 
 
 def _schedule_call(step: Kernel, node: Node, target: Target) -> list[Kernel]:

@@ -124,7 +124,7 @@ class Collective(Communicating):
     gathered: int | None = None
     scattered: int | None = None
     # With peer memory: whether it should come "before" a product in one kernel, "after" it, or run
-    # "beside" it.
+    # "beside" it. A small all-reduce may be "one shot".
     meeting: str = field(default="", kw_only=True, repr=False)
 
     def nbytes(self, dtype: DType) -> int:
@@ -191,7 +191,8 @@ class Collective(Communicating):
             return apply(transfer.through_peers(self.meeting), x)
         sign = 1 if combine == "max" else -1
         keys = apply(OrderKey(), ops.astype(x, compute_dtype(x.dtype)) * sign)
-        keys = apply(Transfer(self.routine, (shape,), keys.dtype, group, "max"), keys)
+        transfer = Transfer(self.routine, (shape,), keys.dtype, group, "max")
+        keys = apply(transfer.through_peers(self.meeting), keys)
         return ops.astype(apply(OrderKey(), keys) * sign, x.dtype)
 
 
