@@ -28,7 +28,7 @@ MOST_WORKERS = 3  # so that a persistent block walks several rows
 _building = threading.Lock()
 
 
-def _built(source, *options):
+def built(source, *options):
     """Binaries are kept between runs, by what they are made from."""
     folder = Path(tempfile.gettempdir(), f"fuser-dist-emulation-{os.geteuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -43,18 +43,18 @@ def _built(source, *options):
     return str(path)
 
 
-def _read(*names):
+def read(*names):
     return "".join((HERE / name).read_text() for name in names)
 
 
 @cache
 def _program(source, name):
     tiles = "struct alignas(64) TensorMap" in source
-    fibers = _built(_read("fibers.cpp", *["tiles.h", "tiles.cpp"] * tiles), "-O2", "-c")
+    fibers = built(read("fibers.cpp", *["tiles.h", "tiles.cpp"] * tiles), "-O2", "-c")
     entry = f"void enter_kernel(const char* words) {{ invoke({name}, words); }}"
     peers = "struct Peers {" in source
-    whole = _read("host.h", *["tiles.h"] * tiles, *["peers.h"] * peers) + source + entry
-    return _built(whole, "-fsanitize=address", "--param=asan-stack=0", fibers)
+    whole = read("host.h", *["tiles.h"] * tiles, *["peers.h"] * peers) + source + entry
+    return built(whole, "-fsanitize=address", "--param=asan-stack=0", fibers)
 
 
 def _regions(arrays):

@@ -27,9 +27,10 @@ DEVICE void load_from_peer(unsigned (&words)[4], const void* from) {
   for (int i = 0; i < 4; ++i) words[i] = ((const volatile unsigned*)from)[i];
 }
 
-template <typename Letter> DEVICE void send(Letter* to, Letter letter) {
+struct alignas(16) Letter { unsigned long long words[2]; };
+DEVICE void send(Letter* to, Letter letter) {
   for (int i = 0; i < 2; ++i) strong(PTX(send), &to->words[i], 8, letter.words[i]);
 }
-template <typename Letter> DEVICE Letter look_at(const Letter* from) {
+DEVICE Letter look_at(const Letter* from) {
   return {strong(PTX(look_at), (void*)&from->words[0], 8), strong(PTX(look_at), (void*)&from->words[1], 8)};
 }
