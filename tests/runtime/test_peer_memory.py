@@ -59,6 +59,15 @@ def test_all_ranks_learn_what_failed_on_one(monkeypatch, call, status, cause):
     assert why.startswith("rank 1: ") and cause in why
 
 
+@pytest.mark.mpi(min_size=2)
+def test_a_gpu_that_a_rank_cannot_see_is_named(monkeypatch):
+    from cupy.cuda import runtime
+
+    if fuser.world().rank == 1:
+        monkeypatch.setattr(runtime, "deviceGetPCIBusId", lambda _: "00ff:ff:1f.0")
+    assert new_memory().open(8).startswith("rank 0: it cannot see the GPU of rank 1")
+
+
 def test_threads_have_no_peer_memory_and_a_rank_alone_stands_for_all():
     assert all("threads" in why for why in run_ranks(2, lambda: new_memory().open(8)))
     with as_rank(9, 16):

@@ -74,7 +74,6 @@ class CudaExecutable:
             if node.op.can_fail:  # another rank may report one that this rank never runs
                 gpu.reports.argument(node)
         self.communicates = bool(plan.collectives) or self.shares_reports  # as all ranks see it
-        self._peer_base = gpu.peers.base if plan.meets else 0
         self.transport: Transport | None = None
         self.link_seconds = gpu.link_seconds
         self._only = (
@@ -204,7 +203,7 @@ class CudaExecutable:
         if overwriting:
             overwriting()
         gpu.reports.are_due |= self.checks
-        if self._peer_base:
+        if gpu.peers.base:
             gpu.peers.take_turn(stream)
         # NCCL connects two ranks when a collective first needs it.
         with gpu.world.waiting("NCCL to connect") if transport is None else nullcontext():
@@ -237,7 +236,7 @@ class CudaExecutable:
         nans = (
             NanSearch(gpu.world.rank, lambda p: self._read(slots, p)) if self.seeks_nans else None
         )
-        for step, slots in self.plan.replay(addresses, self._peer_base):
+        for step, slots in self.plan.replay(addresses, gpu.peers.base):
             with _blaming(step):
                 if isinstance(step, Kernel):
                     with gpu.spanning(step, stream), nans.around(step) if nans else nullcontext():

@@ -61,6 +61,7 @@ class Gpu:
         self.recording: list[tuple[Step, Any, Any]] | None = None
 
         self.reports, self.streams = Reports(world.size), Streams()
+        self.peers = PeerMemory(world, arch)
 
     @cached_property
     def is_shared(self) -> bool:
@@ -70,10 +71,6 @@ class Gpu:
         place = [self._facts[name] for name in ("pciDomainID", "pciBusID", "pciDeviceID")]
         gpus = self.world.network.allgather((uuid, *place))
         return len(set(gpus)) < len(gpus)
-
-    @cached_property
-    def peers(self) -> PeerMemory:
-        return PeerMemory(self.world, self.target.arch)
 
     def open_peers(self, node_ranks: int) -> str | None:
         return self.peers.open(node_ranks)

@@ -7,6 +7,7 @@ from typing import Any
 
 import cupy
 import numpy as np
+from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from fuser_dist.codegen.peers import ARENA_BYTES, MOST_SEATS, WINDOW, PeerWords
@@ -14,6 +15,7 @@ from fuser_dist.codegen.tile_instructions import TILE_ARCH
 from fuser_dist.collectives.communicator import Communicator
 from fuser_dist.errors import BackendError
 from fuser_dist.runtime.backend import PeerLinks
+from fuser_dist.runtime.cuda.driver import call
 from fuser_dist.runtime.cuda.releases import capturing, owned
 from fuser_dist.runtime.cuda.streams import is_capturing
 from fuser_dist.runtime.cuda.transports import copy
@@ -53,6 +55,8 @@ class PeerMemory:
             self._together(self._check_device)
             if not world.alone:
                 self._check_hosts(node_ranks)
+                gpus = world.network.allgather(runtime.deviceGetPCIBusId(runtime.getDevice()))
+                self._together(lambda: self._check_links(node, gpus))
             handles = self._together(self._make_own)
             if not world.alone:
                 self._together(lambda: self._open_others(node, handles))
@@ -76,7 +80,11 @@ class PeerMemory:
         ).words()
 
     def take_turn(self, stream: Any) -> None:
-        """Calls share the arena, so those on different streams must run one after another."""
+        """Orders a call that communicates after the one before it, whatever their streams.
+
+        Two meetings would share the arena. And a meeting beside NCCL could hold the multiprocessors
+        that NCCL needs on one rank, while NCCL holds those that it needs on another.
+        """
         last = self._last_user
         if last is stream or is_capturing(stream):  # a graph can wait for nothing outside it
             return
@@ -105,10 +113,7 @@ class PeerMemory:
             try:
                 self._bases[rank] = runtime.ipcOpenMemHandle(handles[rank])
             except runtime.CUDARuntimeError as error:
-                raise BackendError(
-                    f"cannot open the memory of rank {rank} ({error}); the GPUs need a link, and "
-                    "each rank must see all GPUs of its node"
-                ) from None
+                raise BackendError(f"cannot open the memory of rank {rank} ({error})") from None
 
     def _together(self, step: Callable[[], bytes | None]) -> list[bytes]:
         """What `step` gives on each rank. If it fails on any, all raise the same error."""
@@ -138,6 +143,19 @@ class PeerMemory:
                     f"rank {first} and rank {rank} are on different hosts, but the target has "
                     f"{node_ranks} ranks to a node; fuser-dist calibrate writes the true number"
                 )
+
+    def _check_links(self, node: range, gpus: Sequence[str]) -> None:
+        """CUDA's memory model covers flags between GPUs only where their link has atomics."""
+        kind = driver.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+        for rank in (rank for rank in node if gpus[rank] != gpus[self._world.rank]):
+            try:
+                pair = [runtime.deviceGetByPCIBusId(gpus[own]) for own in (self._world.rank, rank)]
+            except runtime.CUDARuntimeError:
+                raise BackendError(
+                    f"it cannot see the GPU of rank {rank}; let each rank see all GPUs of its node"
+                ) from None
+            if not call("cuDeviceGetP2PAttribute", kind, *pair):
+                raise BackendError(f"its GPU has no link with atomics (NVLink) to rank {rank}'s")
 
     def _try_out(self, node: range) -> None:
         """Some machines open a peer's memory and then drop what is written to it."""
