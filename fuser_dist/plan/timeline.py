@@ -90,9 +90,12 @@ def timeline(steps: Sequence[Step], rates: Rates, links: bool = True) -> list[Sp
         start = clock.now
         if isinstance(step, Start):
             seconds = transfer_seconds(step.transfer, transfer_bytes(step), rates)
-            in_kernel = step.transfer in made
-            start, end = (start, start) if in_kernel else clock.transfer(seconds * links)
-            ends[step] = end
+            if step.transfer not in made:
+                start, end = clock.transfer(seconds * links)
+                ends[step] = end
+            else:  # it lies within the kernel next to it
+                start -= seconds * links * (step.transfer.meeting == "after")
+                end, ends[step] = start + seconds * links, 0.0
         elif isinstance(step, Kernel):
             seconds = step_seconds(step, rates, previous)
             if step.meeting and links:

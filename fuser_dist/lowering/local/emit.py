@@ -155,7 +155,7 @@ def leave_room_for_transfers(steps: Sequence[Step], target: Target) -> list[Step
     result = []
     for step, start, end in timeline(steps, target.rates):
         if isinstance(step, Start):
-            link = end
+            link = link if step.transfer.meeting else end
         elif isinstance(step, Kernel) and (op := step.call) and op.can_spare:
             is_safe = step.launch is not None or not op.replicated
             if is_safe and link - start > (end - start) * share * 1.001:

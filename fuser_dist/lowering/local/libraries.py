@@ -95,7 +95,7 @@ def _with_calls(fusion: Fusion, offers: Sequence[Offer]) -> Fusion:
             if offer := calls.get(node):
                 rewriter.stand_at(offer.nodes[0])
                 op = replace(
-                    offer.op, replicated=any(map(_may_have_replicas, offer.nodes[0].outputs))
+                    offer.op, replicated=any(map(may_have_replicas, offer.nodes[0].outputs))
                 )
                 made = offer.emit(op, [rewriter.new[tensor] for tensor in offer.operands])
                 rewriter.define(offer.results, made)
@@ -104,7 +104,7 @@ def _with_calls(fusion: Fusion, offers: Sequence[Offer]) -> Fusion:
     return rewriter.result()
 
 
-def _may_have_replicas(tensor: Tensor) -> bool:
+def may_have_replicas(tensor: Tensor) -> bool:
     """A tensor inside a composite has no sharding to go by, so it may."""
     sharding = tensor.sharding
     if sharding is None or not sharding.mesh:

@@ -112,6 +112,8 @@ class _Meetings:
     def _generated(self, product: Kernel, meeting: Meeting) -> Kernel:
         if product_setting() == "library":
             raise Refusal("FUSER_DIST_PRODUCTS asks for the library's products")
+        if product.call and product.call.replicated:
+            raise Refusal("other ranks compute the same product, and must agree bit for bit")
         kernel = product if isinstance(product.work, Segment) else generated_alone(product)
         assert isinstance(kernel.work, Segment)
         layouts = [place.layout for place in kernel.places]

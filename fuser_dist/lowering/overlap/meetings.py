@@ -14,6 +14,7 @@ from fuser_dist.ir.dtypes import FLOAT32, HALVES
 from fuser_dist.ir.fusion import Fusion, current_builder, rewrite
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Rates
+from fuser_dist.lowering.local.libraries import may_have_replicas
 from fuser_dist.lowering.overlap.ordering import Ordered, with_free_nodes
 from fuser_dist.lowering.overlap.streams import node_axes
 from fuser_dist.lowering.overlap.tasks import Task, phases
@@ -128,6 +129,8 @@ def _options(task: Task, tasks: Sequence[Task], rates: Rates) -> Iterator[_Choic
 def _can_carry(task: Task, rates: Rates) -> bool:
     node = task.nodes[0]
     if not isinstance(node.op, Contract) or any(t.dtype not in HALVES for t in node.inputs):
+        return False
+    if may_have_replicas(node.outputs[0]):  # a rank that kept the library's could round otherwise
         return False
     arithmetic = arithmetic_seconds(node, [t.placed.largest_shape() for t in node.inputs], rates)
     return rates.forces_peer or arithmetic > _LEAST_ARITHMETIC * task.seconds

@@ -5,8 +5,9 @@ import pytest
 
 import fuser_dist as fuser
 from fuser_dist import ops
+from fuser_dist.frontend.timing import emulate_links
 from fuser_dist.ir.target import changed_rates
-from fuser_dist.testing import run_ranks
+from fuser_dist.testing import as_rank, run_ranks
 from tests.codegen.kernel_checks import normal
 from tests.support import BACKEND, BF16, assert_matches, mesh_of
 
@@ -76,3 +77,14 @@ def test_an_unrelated_product_carries_a_gather_of_an_argument():
     operands = ((50, 40), ROWS), ((40, 16), ROWS), ((16, 24), WHOLE)
     found = meetings(2, f, lambda x, a, b: (x, a @ b), *operands)
     assert found == [[("allgather", "matmul", "beside")]] * 2
+
+
+def test_an_emulated_link_holds_the_bytes_back():
+    """Of 4 MB, this rank reads 3 over a link of 10 MB/s. Only the least time is certain."""
+    rates = {"link_bytes": 10e6, "link_seconds": 0.2}
+    with changed_rates(peer=True, forces_peer=True, **rates), as_rank(1, 4):
+        x = fuser.shard(normal(1000, 1000), mesh_of(4), ROWS)
+        gather = fuser.jit(lambda x: ops.reshard(x, WHOLE))
+        emulate_links()
+        assert (gather(x).local == np.tile(x.local, (4, 1))).all()
+        assert fuser.benchmark(lambda: gather(x), 1, 0).max_of_min_ms > 200 + 300 + 200
