@@ -1,5 +1,6 @@
 """`GeneratedAttention`: an attention op, forward or backward, for the `attention` scheduler."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -11,14 +12,14 @@ from fuser_dist.codegen.schedulers import attention
 from fuser_dist.codegen.schedulers.attention_tiles import Form, Tiling
 from fuser_dist.codegen.segment import Frame, Segment
 from fuser_dist.codegen.tile_instructions import can_map
-from fuser_dist.ir.dtypes import FLOAT32, DType
+from fuser_dist.ir.dtypes import FLOAT32, FLOATS, DType
 from fuser_dist.ir.factors import Rule, Shape
 from fuser_dist.ir.fusion import Builder, emit
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Op, Tensor, Type
 from fuser_dist.ir.target import Rates, Target
 from fuser_dist.ops.attention_op import Attention
-from fuser_dist.ops.creation import Iota
+from fuser_dist.ops.creation import Full, Iota
 from fuser_dist.ops.tensor_view import TensorView
 
 
@@ -69,6 +70,13 @@ class GeneratedAttention(GeneratedOp):
         return _code(self, tuple(layouts), target)
 
 
+def is_stored_mask(op: Attention, operands: Sequence[Tensor]) -> bool:
+    """Whether the bias is worth a search for tiles of -inf: it is data that all heads share."""
+    reached, leaves = op.formula.sources_of_bias(), op.parts(operands).leaves
+    given = [leaf for i, leaf in enumerate(leaves) if i in reached and leaf.dtype in FLOATS]
+    return any(leaf.shape[3] > 1 for leaf in given) and all(leaf.shape[1] == 1 for leaf in given)
+
+
 @lru_cache(maxsize=256)
 def _code(call: GeneratedAttention, layouts: tuple[Layout, ...], target: Target) -> Code:
     op, form = call.op, call.form
@@ -81,6 +89,9 @@ def _code(call: GeneratedAttention, layouts: tuple[Layout, ...], target: Target)
             keys = TensorView(emit(Iota((1, 1, 1, form.keys), (0, 0, 0, 1))))
             seen = keys <= TensorView(emit(Iota((1, 1, form.queries, 1), (0, 0, 1, 0))))
             mask = seen if mask is None else mask & seen
+        if is_stored_mask(op, operands):
+            never = TensorView(emit(Full((), bias.dtype, -math.inf)))
+            mask = bias != never if mask is None else mask & (bias != never)
         noise = list(parts.noise[:2])
         if noise:
             noise.append((TensorView(parts.noise[2]) + TensorView(parts.noise[3])).tensor)

@@ -1,6 +1,7 @@
 """Generated attention against float64, on both sets of tile instructions."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,10 @@ import fuser_dist as fuser
 from fuser_dist import ops
 from fuser_dist.ir.target import Target
 from fuser_dist.ops.random import drop_threshold, numpy_bits
+from fuser_dist.runtime.nvrtc import compile_source
 from tests.codegen.kernel_checks import normal, on_device
 from tests.emulation import emulate
-from tests.support import BACKEND, BF16, assert_close
+from tests.support import BACKEND, BF16, assert_close, mesh_of
 
 SEED = 7
 
@@ -32,12 +34,15 @@ class Case(NamedTuple):
     options: dict = {}  # noqa: RUF012
     dtype: np.dtype = BF16
     backward: bool = True
+    unread: tuple = ()  # of each sequence, the first of the keys that hold NaN
 
-    def arrays(self):
+    def shapes(self):
         b, e = self.batch, self.value_size or self.size
         of_queries, of_keys = (b, self.heads, self.queries), (b, self.key_heads, self.keys)
-        shapes = (*of_queries, self.size), (*of_keys, self.size), (*of_keys, e), (*of_queries, e)
-        return [normal(*shape, dtype=self.dtype, seed=i) for i, shape in enumerate(shapes)]
+        return (*of_queries, self.size), (*of_keys, self.size), (*of_keys, e), (*of_queries, e)
+
+    def arrays(self):
+        return [normal(*own, dtype=self.dtype, seed=i) for i, own in enumerate(self.shapes())]
 
     def masked(self, xp, data):
         rows, columns = xp.arange(self.queries)[:, None], xp.arange(self.keys)[None]
@@ -85,6 +90,8 @@ class Case(NamedTuple):
 
     def check(self):
         arrays, jitted = (*self.arrays(), *self.data), fuser.jit(lambda *own: self.run(*own))
+        for sequence, first in enumerate(self.unread):
+            arrays[1][sequence, :, first:] = arrays[2][sequence, :, first:] = np.nan
         kernels = jitted.plan(*arrays, backend="cuda").kernels
         assert not any(kernel.is_library for kernel in kernels)
         for got, wanted in zip(jitted(*map(on_device, arrays)), self.oracle(), strict=False):
@@ -143,11 +150,17 @@ def filled(*shape):
     return (np.where(stored(*shape)[0], 0, np.finfo(np.float32).min).astype(np.float32),)
 
 
+def added(keys, used):
+    return np.where(np.arange(keys) < used, normal(70, keys), -np.inf).astype(np.float32)
+
+
 CAUSAL, HALF = {"causal": True}, np.dtype(np.float16)
 # These also run on the host, where each kernel takes seconds.
 SMALL = {
     "documents": Case(1, 2, 1, 270, 270, 24, 8, same_document, documents(1, 270, 90), CAUSAL),
-    "decoding": Case(3, 6, 2, 2, 600, 16, 0, padding, lengths(600, 0, 140), backward=False),
+    "decoding": Case(
+        3, 6, 2, 2, 600, 16, 0, padding, lengths(600, 0, 140), backward=False, unread=(600, 0, 256)
+    ),
     "all at once": Case(
         1, 2, 1, 70, 75, 8, 0, alibi, slopes(2), {"softcap": 2.0, "dropout_p": 0.25}, HALF
     ),
@@ -171,6 +184,9 @@ LARGE = {
     "few queries, a bias": Case(1, 6, 2, 5, 900, 64, 0, given, (normal(6, 5, 900),)),
     "stored": Case(2, 4, 2, 300, 400, 64, 0, given, stored(2, 4, 300, 400)),
     "filled": Case(2, 2, 2, 300, 400, 64, 0, given, filled(2, 1, 300, 400), backward=False),
+    "added": Case(
+        1, 2, 1, 70, 400, 16, 0, given, (added(400, 100),), backward=False, unread=(128,)
+    ),
     "alibi": Case(1, 8, 8, 512, 512, 128, 0, alibi, slopes(8)),
     "table": Case(1, 2, 2, 300, 300, 64, 0, relative, (normal(32),)),
     "dropout": Case(2, 4, 2, 384, 384, 128, mask=window, options={"dropout_p": 0.1}),
@@ -197,3 +213,27 @@ def test_all_cases(monkeypatch, name, setting):
     monkeypatch.setenv("FUSER_DIST_ATTENTION", setting)
     sources = "".join(kernel.source for kernel in (SMALL | LARGE)[name].check())
     assert ("wgmma.mma_async" in sources) <= (setting == "generated")
+
+
+def plan_of(case, *data):
+    specs = [fuser.ArraySpec(shape, case.dtype, mesh_of(1)) for shape in case.shapes()]
+    return fuser.jit(lambda *own: case.run(*own)).plan(*specs, *data, backend="cuda")
+
+
+def test_packed_documents_of_llama_need_little_beyond_arguments_and_results(monkeypatch):
+    monkeypatch.setenv("FUSER_DIST_ATTENTION", "auto")
+    case = Case(1, 32, 8, 32768, 32768, 128, 0, same_document, options=CAUSAL)
+    assert plan_of(case, *documents(1, 32768, 1000)).peak_bytes < 1.02 * 1.25 * 2**30
+
+
+@pytest.mark.parametrize(("arch", "shared_bytes"), [(86, 99 * 1024), (90, 227 * 1024)])
+def test_the_largest_heads_fit_and_compile(monkeypatch, arch, shared_bytes):
+    monkeypatch.setenv("FUSER_DIST_ATTENTION", "auto")
+    target = Target(arch=arch, shared_bytes=shared_bytes)
+    monkeypatch.setattr(
+        import_module("fuser_dist.frontend.jit"), "planned_for", lambda *_: (0, target)
+    )
+    kernels = plan_of(Case(1, 2, 1, 500, 500, 256, mask=window)).kernels
+    assert all(kernel.launch.shared_bytes <= shared_bytes for kernel in kernels)
+    (source,) = (own.source for own in kernels if own.launch.name == "attention_dk_kernel")
+    assert ("wgmma.mma_async" in source) == (arch == 90) and compile_source(source, arch)

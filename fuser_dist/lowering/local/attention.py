@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from fuser_dist.codegen.attention_op import GeneratedAttention
+from fuser_dist.codegen.attention_op import GeneratedAttention, is_stored_mask
 from fuser_dist.codegen.schedulers.attention_tiles import (
     LARGEST_HEAD,
     TEAM_ROWS,
@@ -58,7 +58,7 @@ def offer_attention(node: Node, around: Surroundings) -> Offer | str | None:
         k.shape[2],
         k.shape[3],
         v.shape[3],
-        has_mask=op.causal or op.formula.keep is not None,
+        has_mask=op.causal or op.formula.keep is not None or is_stored_mask(op, node.inputs),
         has_bias=op.formula.bias is not None,
         has_dropout=op.dropout_p != 0,
         warp_groups=target.arch == TILE_ARCH and setting != "mma",
