@@ -68,7 +68,7 @@ template <typename Plan> struct Stream {
   // The loader's side.
 
   struct Sources {
-    typename Tiles::Source kept_first, kept_second, first, second;
+    typename Tiles::Source kept_first, kept_second, results, first, second;
     Heads<const Softmax> softmaxes;
   };
 
@@ -123,6 +123,7 @@ template <typename Plan> struct Stream {
   // All that the loader's warp does. `kept_of(batch, key head, row tile, word)` gives a `Kept`.
   template <typename KeptOf> METHOD void load(const Sources& from, const Grid<Plan>& grid, const Schedule& schedule, KeptOf kept_of) {
     const uint32 count = grid.sizes.batch * grid.sizes.key_heads * members_of(grid.sizes) * schedule.parts * grid.row_tiles();
+    Tiles::prepare(from.first), Tiles::prepare(from.kept_first), Tiles::prepare(from.second);
     for (uint32 number = blockIdx.x; number < count;) {
       load_item(from, grid, item_at(number, grid, schedule), schedule.parts, kept_of);
       if (schedule.counter && threadIdx.x % 32 == 0) number = atomicAdd(schedule.counter, 1);
@@ -149,6 +150,14 @@ template <typename Plan> struct Stream {
     item.steps = left;
     post(item);
 
+    // While the teams finish the item before, what they will wait for comes as far as the L2 cache.
+    const int own_head = Plan::TRANSPOSED ? item.key_head : item.key_head * group + item.member;
+    if constexpr (Plan::PREFETCHES && Plan::KEEPS_BOTH && !Plan::TRANSPOSED) Tiles::template prefetch<Plan::VALUE_SIZE>(from.results, item.batch, own_head, item.row);
+    if (Plan::PREFETCHES && left) {
+      Tiles::template prefetch<Plan::KEY_SIZE>(from.kept_first, item.batch, own_head, item.row);
+      if constexpr (Plan::KEEPS_BOTH) Tiles::template prefetch<Plan::VALUE_SIZE>(from.kept_second, item.batch, own_head, item.row);
+    }
+
     // The first columns go ahead of the rows, whose buffer the item before may still be using.
     for (bool has_rows = false; left; ++word) {
       const Kept own = kept_of(item.batch, item.key_head, tile, word);
@@ -163,7 +172,7 @@ template <typename Plan> struct Stream {
           const int bit = __ffs(open) - 1, column = (word * 32 + bit) * COLUMNS;
           const int head = Plan::TRANSPOSED ? item.key_head * group + member : item.key_head;
           load_firsts(from, item.batch, head, {column, member, !(own.all >> bit & 1)});
-          if (!has_rows) load_rows(from, item, Plan::TRANSPOSED ? item.key_head : item.key_head * group + item.member);
+          if (!has_rows) load_rows(from, item, own_head);
           load_seconds(from, item.batch, head, column);
           has_rows = true, --left;
         }

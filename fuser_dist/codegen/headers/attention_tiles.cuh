@@ -17,6 +17,16 @@ template <typename T> struct GroupTiles {
   DEVICE void close_loads(Barrier*) {}
   DEVICE void finish_loads() {}
 
+  DEVICE void prepare(Source source) {
+    if (threadIdx.x % 32 == 0) prefetch_map(source);
+  }
+  template <int SIZE> DEVICE void prefetch(Source from, int batch, int head, int row) {
+    if (threadIdx.x % 32 == 0) {
+#pragma unroll
+      for (int at = 0; at < SIZE; at += 64) prefetch_box(from, at, row, head, batch);
+    }
+  }
+
   // ROWS rows of SIZE elements: equally many positions of each of HEADS heads.
   template <int ROWS, int SIZE, int HEADS> DEVICE void load(char* to, Source from, Barrier* barrier, int batch, int head, int row) {
     if (threadIdx.x % 32 == 0) {
@@ -65,6 +75,9 @@ template <typename T> struct WarpTiles {
   }
   DEVICE void close_loads(Barrier* barrier) { arrive_after_copies(barrier); }
   DEVICE void finish_loads() { close_copies(), wait_for_copies<0>(); }
+
+  DEVICE void prepare(const Source&) {}
+  template <int SIZE> DEVICE void prefetch(const Source&, int, int, int) {}
 
   template <int ROWS, int SIZE, int HEADS> DEVICE void load(char* to, const Source& from, Barrier*, int batch, int head, int row) {
     const int lane = threadIdx.x % 32, column = lane % 8 * 8;

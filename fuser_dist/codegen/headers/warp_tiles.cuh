@@ -51,6 +51,11 @@ DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier* barrier) 
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
 }
 
+// It brings the box that `load_box` would load into the L2 cache.
+DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+}
+
 // One instruction each. The power is good to 22 bits, and the tangent to 11.
 DEVICE float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

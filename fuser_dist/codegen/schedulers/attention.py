@@ -7,6 +7,7 @@ tensors, and the mask and the bias as lambdas. docs/attention.md has the design.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from fuser_dist.codegen.launch import Code, Launch, Number, Pointer
@@ -100,7 +101,7 @@ class _Lowering:
         kernel, survey = _Kernel(self.task, tiling), self._survey(tiling)
         parts = self._partial(result, tiling), self._partial(log_total, tiling, 2)
         call = f"attend<Plan>(rule, {', '.join(map(kernel.heads, parts))});"
-        self.launches.append(kernel.launch([q, q, k, v], "{}", survey, call))
+        self.launches.append(kernel.launch([q, q, q, k, v], "{}", survey, call))
         if tiling.parts > 1:
             name = f"merge<{self.form.value_size}, {_literal(self.form.has_bias)}>"
             self.launches.append(_Kernel(self.task, tiling).join(name, parts, self.results))
@@ -117,12 +118,14 @@ class _Lowering:
             to, rows = list(map(kernel.heads, parts)), kernel.softmaxes(softmaxes, job.transposed)
             if job.transposed:
                 call = f"differentiate_keys<Plan>(rule, {to[0]}, {to[-1]});"
-                self.launches.append(kernel.launch([k, v, q, cotangent], rows, survey, call))
+                self.launches.append(kernel.launch([k, v, v, q, cotangent], rows, survey, call))
             else:
                 read = ", ".join(kernel.heads(x, True) for x in (result, cotangent, log_total))
                 outcome = f"Outcome<Plan::Element>{{{read}}}"
                 call = f"differentiate_queries<Plan>(rule, {outcome}, {rows}, {to[0]});"
-                self.launches.append(kernel.launch([q, cotangent, k, v], "{}", survey, call))
+                self.launches.append(
+                    kernel.launch([q, cotangent, result, k, v], "{}", survey, call)
+                )
             for part, whole in zip(parts, wholes, strict=True):
                 if part is not whole:
                     name = f"add<{whole.layout.shape[3]}>"
@@ -274,7 +277,7 @@ class _Kernel:
     def launch(
         self, sources: Sequence[Array], rows: str, survey: Survey | None, call: str
     ) -> Launch:
-        """`sources` are the two kept tensors and the two that pass. `call` is the teams' work."""
+        """`sources` and `rows` fill the loader's `Sources`, and `call` is the teams' work."""
         out, form, tiling = self.out, self.form, self.tiling
         widths = {ceil_div(n, 32) * 32 for n in (form.key_size, form.value_size)} | {tiling.columns}
         use_tiles(out, self._dtype, *sorted(widths) * form.warp_groups)
@@ -284,8 +287,9 @@ class _Kernel:
         parts = "warp_tiles", "attention_parts", "attention_tiles", "attention_stream"
         self._begin(*parts, "attention_scores", "attention", **self._constants(shared_bytes))
         self._print_rule()
-        boxes = [(tiling.rows, tiling.heads)] * 2 + [(tiling.columns, 1)] * 2
-        maps = [self._source(array, *box) for array, box in zip(sources, boxes, strict=True)]
+        boxes = [(tiling.rows, tiling.heads)] * 3 + [(tiling.columns, 1)] * 2
+        source = cache(self._source)
+        maps = [source(array, *box) for array, box in zip(sources, boxes, strict=True)]
         schedule = [self._numbers(tiling.parts, tiling.section(form))]
         if survey:
             table = self._pointer(survey.table, "const Kept")
@@ -336,6 +340,7 @@ class _Kernel:
             "IN_PARTS": tiling.parts > 1,
             "TAKES_TURNS": tiling.takes_turns and form.warp_groups,
             "KEEPS_ORDER": tiling.keeps_order and form.warp_groups,
+            "PREFETCHES": tiling.prefetches and tiling.heads == 1,
             "SKIPS_SHRINKING": tiling.skips_shrinking,
             "RAGGED_ROWS": form.rows(job) % (tiling.rows // tiling.heads) > 0,
             "RAGGED_COLUMNS": form.columns(job) % tiling.columns > 0,

@@ -8,6 +8,7 @@ from fuser_dist.codegen.tile_instructions import SLAB_ROW_BYTES
 from fuser_dist.ir.target import Target
 
 TEAM_ROWS = 64
+FEW_QUERIES = TEAM_ROWS // 2
 LARGEST_HEAD = 256
 _NOTES_BYTES = 512  # of barriers, and of what the loader tells the teams
 _MOST_STAGES, _MOST_PARTS = 4, 64
@@ -77,6 +78,7 @@ class Tiling(NamedTuple):
     parts: int = 1
     takes_turns: bool = True
     keeps_order: bool = True
+    prefetches: bool = True
     skips_shrinking: bool = False
 
     @property
@@ -124,7 +126,7 @@ def choose_tilings(form: Form, target: Target) -> list[Tiling] | None:
 def _choose(form: Form, job: Job, widest: int, target: Target) -> Tiling | None:
     """The largest tile that fits the registers, with two stages if it can have them."""
     heads = 1
-    if job is Job.RESULT and form.queries <= TEAM_ROWS // 2:  # the heads of a group share rows
+    if job is Job.RESULT and form.queries <= FEW_QUERIES:  # the heads of a group share rows
         heads = TEAM_ROWS // power_of_two(form.queries)
     is_short = form.rows(job) <= TEAM_ROWS
     for stages in (2, 1):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from fuser_dist.codegen.attention_op import GeneratedAttention, is_stored_mask
 from fuser_dist.codegen.schedulers.attention_tiles import (
+    FEW_QUERIES,
     LARGEST_HEAD,
-    TEAM_ROWS,
     Form,
     choose_tilings,
 )
@@ -23,6 +23,7 @@ from fuser_dist.ops.creation import Full, Iota
 
 _SETTINGS = ("auto", "generated", "library", "mma")
 _LEAST_ARCH = 80
+_FEW_KEYS = 256  # with more, few queries gain by sharing tiles and by splitting the keys
 _MOST_ROWS = 2**30  # of all heads together, so that items are numbered in 32 bits
 
 
@@ -90,4 +91,4 @@ def offer_attention(node: Node, around: Surroundings) -> Offer | str | None:
 def _library_wins(op: Attention, node: Node, form: Form, target: Target) -> bool:
     if op.library in target.missing or op.refusal(target, *node.inputs):
         return False
-    return form.queries > TEAM_ROWS // 2
+    return form.queries > FEW_QUERIES or form.keys <= _FEW_KEYS
