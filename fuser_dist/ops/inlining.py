@@ -125,7 +125,8 @@ class _Reader:
             stops = op.rule_of_gradient is not None and len(node.inputs) == 1
             return self.read(node.inputs[0], axes, True, depth) if frozen or stops else None
         is_large = self._is_large(axes)
-        if isinstance(op, Elementwise | Cast) and (is_large or _counts(result)):
+        widens = isinstance(op, Cast) and op.dtype == INT64 and node.inputs[0].dtype not in FLOATS
+        if isinstance(op, Elementwise | Cast) and (is_large or widens or _counts(result)):
             return self.step(op, result.dtype, *map(operand, node.inputs))
         if isinstance(op, CheckIndex) and is_large and self.scores[-2] > 1:
             return self._checked(op, operand(node.inputs[0]), result)
