@@ -12,6 +12,7 @@ from fuser_dist.collectives.communicator import world
 from fuser_dist.frontend.jit import MOST_SIGNATURES, Jitted
 from fuser_dist.torch import regions
 from fuser_dist.torch.aten.table import Lacking, aten
+from fuser_dist.torch.attention import simplify_attention
 from fuser_dist.torch.layer import call_with_autograd
 from fuser_dist.torch.objects import Skeleton, take_apart
 from fuser_dist.torch.recording import Recorder, is_plain
@@ -76,6 +77,7 @@ class Captured:
             new, old = self._nodes[output], self._inputs[i]
             self._seen.append((varies(new) or varies(old)) and not is_unseen(new, old))
             self._nodes[output] = new if self._seen[-1] else recorder.tape.detach(new)
+        simplify_attention(recorder.tape, self._nodes)
         needed = ancestors(self._nodes)
         self.is_random = any(node.meta["draws"] for node in needed)
         self._used = sorted({*self._written, *self._among_inputs(needed)})

@@ -140,7 +140,7 @@ class Engine(Placing):
         return state, captured, [summed(tensor) for tensor in tensors]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_recording:
             return self.forwards[path](*args, **kwargs)
         state, captured, tensors = self.find(args, kwargs, path)

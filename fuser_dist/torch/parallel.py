@@ -80,7 +80,7 @@ def _parallel_class(base: Any) -> type:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @functools.wraps(base.forward)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return vars(self)[_ENGINE]("", *args, **kwargs)
+        return vars(self)[_ENGINE].call("", *args, **kwargs)
 
     def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         with generating(vars(self)[_ENGINE]):
@@ -190,7 +190,8 @@ def parallelize(
 
     for path, own in parallel.named_modules():
         if path and next(own.parameters(), None) is not None:
-            own.forward = functools.update_wrapper(functools.partial(engine, path), own.forward)
+            call = functools.partial(Engine.call, engine, path)
+            own.forward = functools.update_wrapper(call, own.forward)
     vars(parallel).pop("forward", None)
     vars(parallel)[_ENGINE], parallel.__class__ = engine, _parallel_class(module.__class__)
     parallel.register_load_state_dict_pre_hook(_cut_whole_tensors)

@@ -21,7 +21,6 @@ from fuser_dist.ir.nodes import Tensor
 from fuser_dist.runtime.foreign import on_host
 from fuser_dist.torch.aten.decompositions import decomposition, functional_twin
 from fuser_dist.torch.aten.table import Entry, Lacking, Like, aten, is_composite
-from fuser_dist.torch.masks import plainer_attention
 from fuser_dist.torch.translation import constant, entry_of, evaluate, item
 from fuser_dist.torch.values import Tape, Value, like_of
 
@@ -54,7 +53,6 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.inputs: list[Value] = []
         self.input_nodes: list[fx.Node] = []
         self.closed_over: list[Any] = []  # the real tensors of the last inputs
-        self.verdicts: dict[fx.Node, int] = {}  # on the masks of attention
         self._fakes: dict[int, tuple[Any, Any]] = {}  # by the real tensor's id, and with it
         self._values: dict[int, tuple[Value, Any, int]] = {}  # with the tensor and its storage
         self._open: list[Any] = []  # the ops that are being decomposed
@@ -130,8 +128,6 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _apply(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is aten._local_scalar_dense.default:
             return self._number(self.node(args[0]))
-        if op is aten.scaled_dot_product_attention.default:
-            args, kwargs = plainer_attention(self, *args, **kwargs)
         if op._schema.is_mutable and (twin := functional_twin(op)):
             return self._in_place(op, *twin, args, kwargs)
         refusal = ""

@@ -1,7 +1,7 @@
 """The translator: runs a graph of ATen ops on traced values, by the table."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,8 +73,8 @@ def translate(outputs: Sequence[fx.Node], given: Mapping[fx.Node, Any], seed: An
     return [values[node] for node in outputs]
 
 
-def evaluate(node: fx.Node) -> np.ndarray:
-    """The value of a node that depends on no input."""
+def evaluate(node: fx.Node, then: Callable[[Any], Any] = lambda x: x) -> np.ndarray:
+    """The value of a node that depends on no input, or what `then` computes from that."""
     with by_itself():
-        value: np.ndarray = fuser.jit(lambda: translate([node], {}, None)[0])().gather()
+        value: np.ndarray = fuser.jit(lambda: then(translate([node], {}, None)[0]))().gather()
     return value

@@ -77,7 +77,8 @@ class Tape:
         node, own = self.graph.call_function(op, tuple(args), dict(kwargs)), entry_of(op)
         sources = node.all_input_nodes
         is_float = not isinstance(like, Like) or like.dtype in FLOATS
-        draws = bool(own and own.is_random) and all(args[_SWITCHES.get(op, slice(0))])
+        switches = args[_SWITCHES.get(op, slice(0))]  # those left out are zero
+        draws = bool(own and own.is_random) and (op not in _SWITCHES or all(switches or [0]))
         node.meta.update(
             like=like,
             draws=draws,

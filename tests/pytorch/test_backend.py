@@ -276,10 +276,11 @@ def test_a_mask_that_is_only_causal_and_repeated_heads_are_undone(plans, window)
         k = k[:, :, None].expand(1, 2, 2, 8, 8).reshape(1, 4, 8, 8)
         return F.scaled_dot_product_attention(q, k, k, mask)
 
-    q, k = (randn(1, heads, 8, 8, dtype=torch.bfloat16) for heads in (4, 2))
-    torch.testing.assert_close(compiled(f)(q, k), f(q, k), rtol=2e-2, atol=2e-2)
+    q, k = (randn(1, heads, 8, 8, dtype=torch.float32) for heads in (4, 2))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        torch.testing.assert_close(compiled(f)(q, k), f(q, k), rtol=2e-2, atol=2e-2)
     if not window:
-        (kernel,) = plans[-1].kernels
+        kernel = plans[-1].kernels[-1]
         assert kernel.call.causal and kernel.reads[1].layout.shape[1] == 2
 
 
@@ -320,3 +321,33 @@ def test_a_users_backward_still_gets_zeros_for_its_unused_result():
     x = randn(3).requires_grad_()
     compiled(lambda x: Restless.apply(x))(x)[0].sum().backward()
     assert x.grad.tolist() == [2, 2, 2]
+
+
+def written_out(q, k, v, bias, how):
+    at = torch.arange(q.shape[-2], device=q.device)
+    scores = q @ k.transpose(-1, -2) / 3
+    if how == "capped":
+        scores = (scores / 2).tanh() * 2 + bias
+    elif how == "scaled late":
+        scores = (scores + bias) * 0.5
+    scores = scores.masked_fill(at[:, None] < at, -torch.inf)
+    weights = F.dropout(scores.softmax(-1), 0.0)
+    return weights @ v, weights if how == "returned" else None
+
+
+@pytest.mark.parametrize("how", ["causal", "capped", "scaled late", "returned"])
+def test_attention_that_is_written_out_is_found(plans, how):
+    agree(lambda *given: written_out(*given, how), *[(1, 2, 128, 8)] * 3, (2, 1, 128))
+    found = [node.op for node in plans[-2].program.nodes if node.op.name == "attention"]
+    assert [(op.causal, op.softcap) for op in found] == {
+        "causal": [(True, 0)],
+        "capped": [(False, 2)],
+    }.get(how, [])
+
+
+def test_the_scale_of_the_queries_moves_into_attention(plans):
+    def f(q, k):
+        return F.scaled_dot_product_attention((q * 0.3).transpose(1, 2), k, k, scale=1.0)
+
+    agree(f, (1, 4, 2, 8), (1, 2, 4, 8))
+    assert "multiply" not in [node.op.name for node in plans[0].program.nodes]

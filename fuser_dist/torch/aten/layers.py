@@ -9,7 +9,7 @@ from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ops.convolution import windows
 from fuser_dist.ops.pointwise import widened
 from fuser_dist.torch.aten.reductions import extreme
-from fuser_dist.torch.aten.table import TABLE, Lacking, Like, aten, entry
+from fuser_dist.torch.aten.table import TABLE, Lacking, Like, aten, entry, own_entry
 
 _WORTH_PADDING = 512  # rows and columns, from which a product outweighs a copy of its weight
 
@@ -179,8 +179,9 @@ def _native_dropout(x: TensorView, p: float, train: bool | None, *, seed: Tensor
     return x * factors, factors != 0
 
 
+@own_entry
 @entry("scaled_dot_product_attention.default")
-def _attention(
+def attention(
     q: TensorView,
     k: TensorView,
     v: TensorView,
@@ -190,14 +191,14 @@ def _attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    softcap: float | None = None,
     seed: TensorView,
 ) -> TensorView:
     if causal and q.shape[-2] != k.shape[-2]:
         if mask is not None:
             raise Lacking("a mask beside is_causal")
         mask, causal = ops.arange(q.shape[-2])[:, None] >= ops.arange(k.shape[-2]), False
+    options = causal, scale, mask, dropout_p, seed, softcap
     if q.ndim == 2:
-        return ops.squeeze(
-            ops.attention(q[None], k[None], v[None], causal, scale, mask, dropout_p, seed), 0
-        )
-    return ops.attention(q, k, v, causal, scale, mask, dropout_p, seed)
+        return ops.squeeze(ops.attention(q[None], k[None], v[None], *options), 0)
+    return ops.attention(q, k, v, *options)
