@@ -55,11 +55,12 @@ class Layout(NamedTuple):
     options: dict[str, Any]
 
 
-BATCH, RECOMPUTE = (128, 8192), {"recompute": True}
+BATCH, RECOMPUTE, MANY = (128, 8192), {"recompute": True}, {"microbatches": 128}
 LAYOUTS = [
     Layout("8B, FSDP 8", SIZES["8b"], (1, 8, 1), (8, 8192), ("y", None), {}),
     Layout("70B, FSDP 128", LARGE, (1, 128, 1), BATCH, ("y", None), RECOMPUTE),
-    Layout("70B, FSDP 16, tensor 8", LARGE, (1, 16, 8), BATCH, ("y", "x"), {"microbatches": 8}),
+    Layout("70B, FSDP 16, tensor 8", LARGE, (1, 16, 8), BATCH, ("y", "x"), RECOMPUTE),
+    Layout("70B, 16 stages, tensor 8", LARGE, (16, 1, 8), BATCH, (None, "x"), MANY),
     Layout("8B, 128k, context 32", SIZES["8b"], (1, 32, 1), (1, 2**17), (None, "y"), {}),
 ]
 

@@ -11,7 +11,7 @@ from fuser_dist import FuserError, TensorView, ops
 from fuser_dist.models.decoder import Decoder
 from fuser_dist.models.loss import IGNORED, summed_loss
 from fuser_dist.models.passes import Pass, Weights, positions_in
-from fuser_dist.models.storage import in_place, known_spec
+from fuser_dist.models.specs import in_place, known_spec
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _gradients(
         run = Pass(positions, bool(packed), spec, recompute)
         hidden = model.hidden(narrow, tokens, positions, run)
         head = model.head_weight(weights, hidden)
-        loss = summed_loss(hidden, head, run.moved(labels, hidden)) * share
+        loss = summed_loss(hidden, head, run.moved(labels, hidden), spec) * share
         imbalance = ops.astype(run.load.imbalance, wide) if run.load else ops.zeros((), wide)
         return loss + model.balance * imbalance, (loss, imbalance)
 

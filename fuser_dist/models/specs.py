@@ -1,4 +1,4 @@
-"""Other ways to use a `Stored` weight than to gather it for each product."""
+"""Reads and changes specs, mostly so that a `Stored` weight need not be gathered for each use."""
 
 from typing import Any
 
@@ -17,6 +17,11 @@ def known_spec(x: TensorView) -> Spec | None:
 
 def _cuts(spec: Spec | None) -> list[tuple[Any, ...]]:
     return [own if isinstance(own, tuple) else (own,) * (own is not None) for own in spec or ()]
+
+
+def without_axis(spec: Spec, axis: str) -> Spec:
+    kept = ([cut for cut in own if getattr(cut, "axis", cut) != axis] for own in _cuts(spec))
+    return tuple(own or None for own in kept)
 
 
 def is_stored(spec: Spec | None) -> bool:
