@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuser_dist import ops
-from fuser_dist.errors import ShardingError, TraceError
+from fuser_dist.errors import ShardingError, TraceError, user_line, warn
 from fuser_dist.frontend.array import ShardedArray
 from fuser_dist.frontend.array_type import ArraySpec, ArrayType
 from fuser_dist.frontend.matching import match_donations
@@ -76,10 +76,11 @@ class Tracer(Trace):
         if not isinstance(value, ShardedArray | ArraySpec):
             if not is_array(value) and not isinstance(value, list | tuple):
                 raise TraceError(f"an op takes tensors and numbers, got {value!r}")
-            if self.refuses_parameters and getattr(value, "requires_grad", False):
-                raise TraceError(
-                    "the function closes over a tensor that requires a gradient, and would give "
-                    "it none: pass it as an argument, or use its .detach()"
+            if self.warns_of_parameters and getattr(value, "requires_grad", False):
+                warn(
+                    "the function closes over a tensor that requires a gradient, and gives it "
+                    "none: pass it as an argument, or use its .detach()",
+                    user_line(),
                 )
             value = np.array(on_host(value, "a constant"), order="C")
             key = value.shape, value.dtype, sha256(value.tobytes()).digest()  # equal ones share

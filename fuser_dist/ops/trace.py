@@ -21,7 +21,7 @@ class Trace(Builder):
         """`capture` turns an array that the function closes over into a traced input."""
         super().__init__()
         self.capture = capture
-        self.refuses_parameters = False  # closed-over tensors, of which autograd wants gradients
+        self.warns_of_parameters = False  # closed-over tensors that autograd wants gradients of
         self.streams = itertools.count()
         # The salts of attentions whose dropout mask a gradient draws again by ordinary ops.
         self.portable_masks: set[tuple[int, ...]] = set()

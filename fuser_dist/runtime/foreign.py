@@ -34,7 +34,8 @@ def detached(array: Any, what: str = "the array") -> Any:
 
     if array.layout is not torch.strided or array.is_nested or array.is_quantized:
         raise ShapeError(f"{what} is no dense array of numbers: pass its .to_dense()")
-    if array._python_dispatch:  # a subclass that computes for itself, and may have no memory
+    # A subclass that computes for itself may have no memory.
+    if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         if hasattr(array, "wait"):  # the result of a collective
             return detached(array.wait(), what)
         remedy = "fuser_dist.torch.from_dtensor" if hasattr(array, "to_local") else "a plain tensor"

@@ -38,7 +38,7 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
         leaves = {k: x.value if isinstance(x, Static) else x for k, x in (varied | fixed).items()}
         positions = itertools.count()
         given = trees.unflatten(leaves[_STRUCTURE], lambda _: leaves[next(positions)])
-        current_trace().refuses_parameters = leaves[_RECORDS]
+        current_trace().warns_of_parameters = leaves[_RECORDS]
         return jitted.inline(*given["args"], **given["kwargs"]), None
 
     of_leaves.__name__ = getattr(f, "__name__", "function")
@@ -58,4 +58,4 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
         tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
         return call_with_autograd(merged, varied, fixed, lambda _, x: _theirs(x, tensors))[0]
 
-    return call
+    return torch.compiler.disable(call)  # type: ignore[no-any-return]

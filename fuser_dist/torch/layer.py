@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor, Replicate
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fuser_dist.collectives.communicator import world
 from fuser_dist.errors import TraceError
@@ -68,6 +69,11 @@ def call_with_autograd(
     """
     if torch._C._are_functorch_transforms_active():
         raise TraceError("fuser_dist.torch does not work under torch.func")
+    if torch.jit.is_tracing() or get_proxy_mode():
+        raise TraceError(
+            "torch.jit.trace, make_fx and torch.export would record the results of "
+            "fuser_dist.torch as constants"
+        )
     _refuse_tangents([*varied.values(), *fixed.values()])
     call = _Call(jitted, convert, reached)
     with on_torch_stream():
@@ -161,17 +167,23 @@ class _Layer(torch.autograd.Function):  # type: ignore[misc]
         )
         link = torch.empty(0)  # a last result, from which autograd's graph leads to every argument
         # So autograd notices a change in place, through a DTensor or through its local tensor.
-        ctx.save_for_backward(link, *read, *(local_of(x) for x in read if isinstance(x, DTensor)))
+        read += [local_of(x) for x in read if isinstance(x, DTensor)]
+        ctx.save_for_backward(link, *read)
+        # It does not look once hooks have packed them, but backward still reads the originals.
+        is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        ctx.versions = [(x.detach(), x._version) for x in read] if is_hooked else []
         return *outputs, link
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         link = ctx.saved_tensors[0]  # raises if one has changed
+        if any(x._version != version for x, version in ctx.versions):
+            raise TraceError("a tensor that backward reads was modified by an inplace operation")
         _refuse_tangents(cotangents)
         with torch.no_grad():
             grads = ctx.call.context.run(ctx.call.backward, cotangents[:-1])
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.call.pullback = None
+            ctx.call.pullback, ctx.versions = None, []
         if torch.is_grad_enabled():  # create_graph=True
             grads = _Final.apply(lambda: grads, link, *cotangents)
         return None, None, None, *grads

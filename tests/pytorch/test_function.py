@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fuser_dist as fuser
 from fuser_dist import ops
@@ -131,14 +132,35 @@ def test_a_tensor_that_only_notes_its_sign():
         assert layer(x).tolist() == double(x).gather().tolist() == (2 * x).tolist()
 
 
+def test_a_change_in_place_is_noticed_under_hooks_for_saved_tensors():
+    layer, x = function(lambda x: ops.sum(x * x)), leaf(2)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        y = layer(copy := x * 1)
+    assert_close(torch.autograd.grad(y, x, retain_graph=True)[0], 2 * x)
+    copy.mul_(10)
+    with pytest.raises(fuser.TraceError, match="modified by an inplace operation"):
+        y.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_pytorchs_tracers_take_no_result_for_a_constant():
+    layer, x = function(lambda x: x * 2), leaf(2).detach()
+    for tracer in (torch.jit.trace, lambda f, x: make_fx(f)(x)):
+        with pytest.raises(fuser.TraceError, match="as constants"):
+            tracer(lambda x: layer(x), x)
+    compiled = torch.compile(lambda x: layer(x) + 1, backend="eager")
+    for own in (x, 3 * x):
+        assert_close(compiled(own), 2 * own + 1)
+
+
 def test_a_parameter_that_is_closed_over():
     weight, x = leaf(2), leaf(2)
     layer = function(lambda x: x * weight)
     with torch.no_grad():
         assert_close(layer(x), x * weight)
     for given in (x, x.detach()):
-        with pytest.raises(fuser.TraceError, match="closes over a tensor that requires a gradient"):
-            layer(given)
+        with pytest.warns(UserWarning, match="closes over a tensor that requires a gradient"):
+            assert_close(layer(given), x * weight)
 
 
 @pytest.mark.filterwarnings("ignore:.*MaskedTensor")
