@@ -39,17 +39,18 @@ def donate(session: Session, values: Sequence[Any], donated: Sequence[int], line
             arrays[kept].storage.donated_at = line
     wrapped = [_span(values[i]) for i in donated if values[i].storage.is_wrapped]
     if wrapped:  # an earlier donation may have given the same memory to a result
-        heirs = list(session.heirs.items())
+        heirs = [(heir, span) for heir, span in session.heirs.items() if not heir.donated_at]
         for kept, _ in _meeting(wrapped + [span for _, span in heirs], set(range(len(wrapped)))):
             heirs[kept - len(wrapped)][0].donated_at = line
-            session.heirs.pop(heirs[kept - len(wrapped)][0], None)
     inherited: list[Storage | None] = [None] * len(values)
     for i in donated:
         old = values[i].storage
         inherited[i] = new = Storage(session, old.owner, old.base, old.stream)
         old.donated_at, old.owner, new.tensors = line, None, old.tensors
-        if old.is_wrapped or old in session.heirs:
-            session.heirs[new] = session.heirs.pop(old, None) or _span(values[i])
+        if old.is_wrapped:
+            session.heirs[new] = _span(values[i])
+        elif old in session.heirs:
+            session.heirs[new] = session.heirs.pop(old)
         if old.tensors:
             _tell_autograd([tensor for known in old.tensors if (tensor := known()) is not None])
     return inherited

@@ -91,7 +91,7 @@ def linspace(
     steps = max(at.size - bool(endpoint), 1)
     result = where(at == steps, last, astype(at, FLOAT64) * ((last - first) / steps) + first)
     if not endpoint and is_number(start) and is_number(stop):
-        fitting(start + (stop - start) * (steps - 1) // steps, dtype)  # type: ignore[operator]
+        fitting(start + (stop - start) * (steps - 1) // steps, dtype)
     return placed(astype(result if dtype in FLOATS else floor(result), dtype), mesh, spec)
 
 
