@@ -88,7 +88,7 @@ class Attention(LibraryOp):
         (b, heads, s, d), (_, h, t, _), e = p.q, p.k, p.v[3]
         extents: dict[Factor, int] = {"b": b, "h": h, "g": heads // max(h, 1)}
         extents |= {"s": s, "t": t, "d": d, "e": e, "terms": 1 + (self.formula.bias is not None)}
-        whole: set[Factor] = {*"tde", "terms", *"s" * (self.causal and self.is_plain)}
+        whole: set[Factor] = {*"tde", "terms"}
 
         def by_query(last: str) -> Dims:
             return (*dims("b"), _HEADS, *dims("s", last))
@@ -111,6 +111,10 @@ class Attention(LibraryOp):
 
     def composite(self, *inputs: Tensor) -> Sequence[Tensor]:
         return [result.tensor for result in attention_blocks.forward(*self._views(inputs))]
+
+    def unblocked(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """The forward composite on all scores at once."""
+        return [result.tensor for result in Block(*self._views(inputs), 0).forward()]
 
     def gradient(
         self, cotangents: Sequence[Any], inputs: Any, outputs: Any

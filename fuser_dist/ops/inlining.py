@@ -75,6 +75,13 @@ def _counts(tensor: Tensor, depth: int = _DEEPEST_SMALL) -> bool:
     return isinstance(node.op, Elementwise | Cast) and any(_counts(t, depth - 1) for t in whole)
 
 
+def _is_cheap(node: Node) -> bool:
+    """Whether a small tensor is better computed again for each tile than by a kernel of its own."""
+    varied = [own for own in node.inputs if not isinstance(own.op, Full)]
+    is_simple = len(varied) == 1 and node.op.cost <= 1 and varied[0].dtype not in FLOATS
+    return is_simple or _counts(node.outputs[0])
+
+
 class _Reader:
     """Its values are leaves and steps, numbered in the order in which they were found."""
 
@@ -125,8 +132,7 @@ class _Reader:
             stops = op.rule_of_gradient is not None and len(node.inputs) == 1
             return self.read(node.inputs[0], axes, True, depth) if frozen or stops else None
         is_large = self._is_large(axes)
-        widens = isinstance(op, Cast) and op.dtype == INT64 and node.inputs[0].dtype not in FLOATS
-        if isinstance(op, Elementwise | Cast) and (is_large or widens or _counts(result)):
+        if isinstance(op, Elementwise | Cast) and (is_large or _is_cheap(node)):
             return self.step(op, result.dtype, *map(operand, node.inputs))
         if isinstance(op, CheckIndex) and is_large and self.scores[-2] > 1:
             return self._checked(op, operand(node.inputs[0]), result)

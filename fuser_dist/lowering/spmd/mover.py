@@ -94,6 +94,12 @@ class Mover(Rewriter):
             (self.shared[key],) = self.copy(node, moved, placement.results)
         return self.shared[key]
 
+    def obtain(self, tensor: Tensor, target: Sharding, cause: str) -> Tensor:
+        """As `move`, but what any rank can make is made again."""
+        if tensor.node and _is_made(tensor):
+            return self.copy(tensor.node, [], [target])[0]
+        return self.move(tensor, target, cause)
+
     def step(self, tensor: Tensor, move: Move, cause: str, start: Sharding) -> Tensor:
         """One move of a route from `start`."""
         # The gather of a stored tensor serves one use only, so that it is freed after it.
@@ -129,9 +135,7 @@ class Mover(Rewriter):
 
     def _fitted(self, tensor: Tensor, target: Sharding, axis: int, cause: str) -> Tensor:
         need = fitted(tensor.placed, target, axis)
-        if tensor.node and _is_made(tensor):
-            return self.copy(tensor.node, [], [need.with_cuts(axis, ())])[0]
-        return self.move(tensor, need, cause)
+        return self.obtain(tensor, need.with_cuts(axis, ()) if _is_made(tensor) else need, cause)
 
 
 def _is_made(tensor: Tensor) -> bool:

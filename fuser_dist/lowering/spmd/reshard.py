@@ -11,18 +11,26 @@ from fuser_dist.lowering.spmd.mover import Mover
 from fuser_dist.lowering.spmd.moves import Narrow, Withhold
 from fuser_dist.lowering.spmd.options import Option, Way, left_pending, shortlist
 from fuser_dist.lowering.spmd.pricing import Chooser
-from fuser_dist.lowering.spmd.propagate import agreed, propagate, take_cuts
+from fuser_dist.lowering.spmd.propagate import Propagation, agreed, propagate, take_cuts
 from fuser_dist.lowering.spmd.scans import Continued, Preceding, Totals, totals_shardings
+from fuser_dist.lowering.spmd.sequences import SharedAttention
+from fuser_dist.lowering.spmd.shares import Shares
+from fuser_dist.lowering.spmd.sharing_out import choose_shares, with_settled_results
 from fuser_dist.lowering.spmd.splices import Splice
 from fuser_dist.mesh.cuts import plain_cut
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.arguments import replaced
+from fuser_dist.ops.attention_op import Attention, AttentionBackward
 from fuser_dist.ops.creation import Iota
 from fuser_dist.ops.indexing import Gather
 
 
-def reshard(fusion: Fusion, rates: Rates) -> Fusion:
-    with _Resharder(fusion, rates) as resharder:
+def reshard(fusion: Fusion, rates: Rates, chunks: int | None = None) -> Fusion:
+    """`chunks` replaces the cost model's choice for attention over a cut sequence."""
+    plan = propagate(fusion)
+    if (settled := with_settled_results(fusion, plan)) is not fusion:
+        fusion, plan = settled, propagate(settled)
+    with _Resharder(fusion, plan, rates, chunks) as resharder:
         for node in fusion.nodes:
             resharder.visit(node, resharder.resharded)
     outputs = [resharder.returned.get(t) or resharder.new[t] for t in fusion.outputs]
@@ -30,14 +38,15 @@ def reshard(fusion: Fusion, rates: Rates) -> Fusion:
 
 
 class _Resharder(Mover):
-    def __init__(self, fusion: Fusion, rates: Rates) -> None:
-        plan = propagate(fusion)
+    def __init__(self, fusion: Fusion, plan: Propagation, rates: Rates, chunks: int | None) -> None:
         self.placements, self.shardings = plan
         inputs = [Tensor(t.shape, t.dtype, self.shardings[t]) for t in fusion.inputs]
         super().__init__(fusion, inputs, rates)
         self.chooser = Chooser(fusion, plan, rates, self.new, self.remakes)
         self.users, self.results = self.chooser.users, self.chooser.results
         self.returned: dict[Tensor, Tensor] = {}  # results that are strays, lying as planned
+        self.chunks = chunks
+        self.shares: dict[Tensor, Shares | None] = {}  # of each attention, by its log of totals
 
     def resharded(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Emits `node` with the moves before it, and ends a pending sum that has several uses."""
@@ -73,6 +82,10 @@ class _Resharder(Mover):
             results = self._shortlisted(node, inputs[0], *stages)
             self._note_strays(node, [tensor.placed for tensor in results])
             return results
+        if shares := self._shares(node, inputs):
+            results = SharedAttention(self, shares, node, inputs).results()
+            self._note_strays(node, [tensor.placed for tensor in results])
+            return results
         option = option or self._chosen(node, [tensor.placed for tensor in inputs])
         self._note_strays(node, option.results)
         if op.sets_sharding:
@@ -84,6 +97,16 @@ class _Resharder(Mover):
         if option.way is Way.SCAN and op.running:
             return [self._scanned(node, op.running, moved[0], option.results[0])]
         return self.copy(node, moved, option.results)
+
+    def _shares(self, node: Node, inputs: list[Tensor]) -> Shares | None:
+        """For attention over a cut sequence. Its backward is shared out as it was."""
+        if type(node.op) not in (Attention, AttentionBackward):
+            return None
+        name = node.outputs[1] if type(node.op) is Attention else node.inputs[-2]
+        if name not in self.shares:
+            planned = self.placements[node]
+            self.shares[name] = choose_shares(node, planned, inputs, self.rates, self.chunks)
+        return self.shares[name]
 
     def _chosen(self, node: Node, given: list[Sharding]) -> Option:
         planned = self.placements[node]

@@ -1,0 +1,270 @@
+"""Attention over a cut sequence: each rank does its share, and neither scores nor masks travel.
+
+Mostly the ranks trade the cut of the sequence for whole heads, and for stripes of the queries if
+the heads do not go round. That is even under any mask. Queries and keys come in chunks, so all but
+the first travel behind the compute. A few queries go to the keys instead.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from fuser_dist import ops
+from fuser_dist.ir.dtypes import INT32, DType
+from fuser_dist.ir.factors import Rule, Shape, dims
+from fuser_dist.ir.nodes import Kind, Node, Op, Shard, Tensor, Type
+from fuser_dist.lowering.spmd import shares as local
+from fuser_dist.lowering.spmd.mover import Mover
+from fuser_dist.lowering.spmd.shares import Shares, Side, Travel, with_last
+from fuser_dist.mesh.cuts import Cuts, plain_cut
+from fuser_dist.mesh.sharding import Sharding
+from fuser_dist.ops.arguments import replaced
+from fuser_dist.ops.attention_blocks import Parts
+from fuser_dist.ops.attention_op import Attention
+from fuser_dist.ops.creation import Iota
+from fuser_dist.ops.tensor_view import TensorView
+
+_NO_WEIGHT = 1e30  # as the log of a padded query's total, it makes all its weights 0
+_LAST = 2**31 - 1  # as the position of a padded key, it hides it
+
+
+@dataclass(frozen=True)
+class OnEachRank(Op):
+    """Each rank applies `function(rank, *its parts)`, and so makes its part of `target`."""
+
+    fills_empty = True
+    function: Callable[..., TensorView] = field(repr=False)
+    target: Sharding = field(repr=False)
+    dtype: DType = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "func", self.function).__name__).strip("_")
+
+    def infer(self, *inputs: Tensor) -> Sequence[Type]:
+        return [(self.target.shape, self.dtype)]
+
+    def rule(self, *shapes: Shape) -> Rule:
+        """No axis follows another."""
+        every = [
+            [(i, a) for a in range(len(s))] for i, s in enumerate((*shapes, self.target.shape))
+        ]
+        extents = {(i, a): (*shapes, self.target.shape)[i][a] for own in every for i, a in own}
+        *operands, result = (dims(*own) for own in every)
+        return Rule(tuple(operands), (result,), extents, frozenset(extents))  # type: ignore[arg-type]
+
+    def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
+        if 0 in shard.shape:
+            return [ops.zeros(shard.shape, self.dtype).tensor]
+        return [self.function(shard.rank, *map(TensorView, inputs)).tensor]
+
+
+@dataclass(frozen=True)
+class Relabel(OnEachRank):
+    kind = Kind.VIEW
+
+
+def _chain(cuts: Cuts, extent: int) -> Cuts:
+    """Plain cuts over the same mesh axes."""
+    return tuple(plain_cut(cut.axis, cut.size, extent) for cut in cuts)
+
+
+def _stacked(sharding: Sharding, shape: Shape, axis: int, cuts: Cuts) -> Sharding:
+    """With `shape[axis]` for each rank along the mesh axes of `cuts`."""
+    shape = replaced(shape, axis, shape[axis] * math.prod(cut.size for cut in cuts))
+    return sharding._replace(shape=shape).with_cuts(axis, _chain(cuts, shape[axis]))
+
+
+def at_work(shares: Shares, shape: Shape) -> Sharding:
+    """The ranks' shares, each of `shape`, stacked along the batch."""
+    queries, keys = shares.queries.source, shares.keys.source
+    cuts = (*(queries.cuts[2] or keys.cuts[2]), *queries.cuts[0], *queries.cuts[1])
+    return _stacked(Sharding.replicated(queries.mesh, shape), shape, 0, cuts)
+
+
+def on_the_wire(shares: Shares, side: Side, last: int) -> tuple[Sharding, Sharding]:
+    """One chunk of a side that moves, before and after."""
+    queries, cuts = shares.queries.source, side.source.cuts[2]
+    shape = (
+        side.ranks if side.travel is Travel.DEAL else 1,
+        side.rows,
+        side.batch,
+        side.heads,
+        last,
+    )
+    whole = Sharding.replicated(queries.mesh, shape)
+    whole = _stacked(whole, shape, 2, (*queries.cuts[0], *queries.cuts[1]))
+    after = whole.with_cuts(0, _chain(cuts, side.ranks)) if side.travel is Travel.DEAL else whole
+    return whole.with_cuts(1, _chain(cuts, side.rows)), after
+
+
+def _positions(hides_padding: bool, ordered: bool, rank: int, counts: TensorView) -> TensorView:
+    """From counts that start at 1, and are 0 for padding."""
+    positions = counts - 1 if ordered else counts * 0
+    return ops.astype(ops.where(counts > 0, positions, _LAST * hides_padding), INT32)
+
+
+class SharedAttention:
+    """Emits one attention, forward or backward, as a call for each pair of chunks."""
+
+    def __init__(self, mover: Mover, shares: Shares, node: Node, inputs: Sequence[Tensor]) -> None:
+        assert isinstance(node.op, Attention)
+        self.mover, self.shares, self.node = mover, shares, node
+        self.queries, self.keys = shares.queries, shares.keys
+        self.op, self.parts = node.op, node.op.parts(inputs)
+        self.picks: dict[object, Tensor] = {}
+
+    def _apply(
+        self,
+        function: Callable[..., TensorView],
+        target: Sharding,
+        *inputs: Tensor,
+        dtype: DType | None = None,
+        kind: type[OnEachRank] = OnEachRank,
+    ) -> Tensor:
+        return self.mover.apply(kind(function, target, dtype or inputs[0].dtype), target, *inputs)
+
+    def _move(self, tensor: Tensor, target: Sharding) -> Tensor:
+        return self.mover.move(tensor, target, "attention")
+
+    def _at_work(self, side: Side, last: int) -> Sharding:
+        return at_work(self.shares, self.shares.shape_of(side, last))
+
+    def _sent(self, side: Side, tensor: Tensor, chunk: int, padding: float = 0) -> Tensor:
+        """A chunk of an operand, as a call takes it."""
+        tensor, last = self._move(tensor, side.like(tensor.shape)), tensor.shape[3]
+        pack, target = partial(side.pack, chunk, padding), self._at_work(side, last)
+        if not side.moves:
+            return self._apply(pack, target, tensor)
+        before, after = on_the_wire(self.shares, side, last)
+        moved = self._move(self._apply(pack, before, tensor), after)
+        return self._apply(local.arrived, target, moved, kind=Relabel)
+
+    def _sent_back(self, side: Side, made: Tensor) -> Tensor:
+        if not side.moves:
+            return made
+        before, after = on_the_wire(self.shares, side, made.shape[3])
+        if side.travel is Travel.GATHER:
+            after = after.with_pending(tuple(sorted(self.shares.axes)))
+        return self._move(self._apply(local.leaving, after, made), before)
+
+    def _unpacked(self, side: Side, chunks: Sequence[Tensor], combine: str = "sum") -> Tensor:
+        """Ranks that worked on the same rows and kept their results leave these pending."""
+        source = side.like(with_last(side.source.shape, chunks[0].shape[-1]))
+        pending = {*self.shares.axes, *self.queries.source.cut_axes} - set(source.cut_axes)
+        target = source._replace(combine=combine).with_pending(tuple(sorted(pending)))
+        return self._apply(side.unpack, target, *chunks)
+
+    def _leaf(self, leaf: Tensor, i: int, j: int) -> Tensor:
+        chunks = (i * (leaf.shape[2] > 1), j * (leaf.shape[3] > 1))
+        if (leaf, chunks) not in self.picks:
+            source, shape = self.shares.leaf_source(leaf.shape), self.shares.leaf_shape(leaf.shape)
+            # One that the whole batch shares counts as replicated, though each rank has its own.
+            target = Sharding.replicated(source.mesh, shape)
+            target = at_work(self.shares, shape) if leaf.shape[0] > 1 else target
+            pick = partial(self.shares.pick, leaf.shape, chunks)
+            whole = self.mover.obtain(leaf, source, "attention")
+            self.picks[leaf, chunks] = self._apply(pick, target, whole)
+        return self.picks[leaf, chunks]
+
+    def _position(self, axis: int, i: int, j: int) -> Tensor:
+        side, key = (self.queries, (axis, i)) if axis == 2 else (self.keys, (axis, j))
+        if key not in self.picks:
+            shape = replaced((1,) * 4, axis, max(side.source.shape[2], 1))
+            whole = Sharding.replicated(side.source.mesh, shape)
+            counts = self.mover.apply(Iota(shape, replaced((0,) * 4, axis, 1), 1), whole)
+            counts = self._leaf(counts, i, j)
+            function = partial(_positions, axis == 3, self.op.causal)
+            self.picks[key] = self._apply(function, counts.placed, counts, dtype=INT32)
+        return self.picks[key]
+
+    def _call(self, i: int, j: int, rows: Sequence[Tensor], kv: Sequence[Tensor]) -> list[Tensor]:
+        """`rows` are the queries, and what backward takes of forward."""
+        p, op, queries, keys = self.parts, self.op, self.queries, self.keys
+        scalars = [
+            own if isinstance(own, float) else self._move(own, own.placed.with_pending(()))
+            for own in (p.scale, p.softcap, p.dropout_p, *p.noise[:2])
+        ]
+        noise = (*scalars[3:], *(self._leaf(own, i, j) for own in p.noise[2:]))
+        leaves = tuple(self._leaf(own, i, j) for own in p.leaves)
+        parts = Parts(
+            rows[0], kv[0], kv[1], scalars[0], scalars[1], scalars[2], noise, leaves, *rows[1:]
+        )
+        is_simple = queries.is_in_order and keys.is_in_order and p.q.shape[2] <= p.k.shape[2]
+        if not is_simple if op.causal else keys.is_padded:
+            op, parts = op.at_positions(parts, self._position(2, i, j), self._position(3, i, j))
+        op = replace(op, portable=True) if p.noise else op
+        types = op.infer(*parts.operands())
+        shardings = [rows[0].placed._replace(shape=shape) for shape, _ in types]
+        return list(self.mover.emit(op, *parts.operands(), shardings=shardings))
+
+    def results(self) -> Sequence[Tensor]:
+        p, queries, keys = self.parts, self.queries, self.keys
+        late = [(p.result, 0), (p.log_total, _NO_WEIGHT), (p.cotangent, 0)] * self.op.is_backward
+
+        def rows(i: int) -> list[Tensor]:
+            return [self._sent(queries, own, i, padding) for own, padding in [(p.q, 0), *late]]
+
+        # They start to travel in the order in which the calls need them.
+        first = rows(0)
+        kv = [[self._sent(keys, own, j) for own in (p.k, p.v)] for j in range(keys.chunks)]
+        by_chunk = [first, *map(rows, range(1, queries.chunks))]
+        run = self._backward if self.op.is_backward else self._forward
+        return run(by_chunk, kv)
+
+    def _forward(self, rows: list[list[Tensor]], kv: list[list[Tensor]]) -> Sequence[Tensor]:
+        chunks = []
+        for i, own in enumerate(rows):
+            calls = [self._call(i, j, own, keys) for j, keys in enumerate(kv)]
+            if self.queries.travel is Travel.WHOLE:
+                return self._combined(calls[0])
+            made = self._merged(calls) if calls[1:] else calls[0]
+            chunks.append([self._sent_back(self.queries, tensor) for tensor in made])
+        return [self._unpacked(self.queries, own) for own in zip(*chunks, strict=True)]
+
+    def _sums(self, top: Tensor, calls: Sequence[Sequence[Tensor]]) -> Tensor:
+        target = top.placed._replace(shape=with_last(top.shape, self.parts.v.shape[3] + 1))
+        return self._apply(local.weighed, target, top, *(own for call in calls for own in call))
+
+    def _finished(self, top: Tensor, sums: Tensor) -> list[Tensor]:
+        (result, log_total), lying = self.node.outputs, sums.placed
+        normalized = partial(local.normalized, result.dtype)
+        logarithm = partial(local.logarithm, log_total.shape[3])
+        targets = [
+            lying._replace(shape=with_last(lying.shape, t.shape[3])) for t in (result, log_total)
+        ]
+        return [
+            self._apply(normalized, targets[0], sums, dtype=result.dtype),
+            self._apply(logarithm, targets[1], top, sums),
+        ]
+
+    def _merged(self, calls: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        """The softmax over all chunks of keys."""
+        top = self._apply(local.highest, self._at_work(self.queries, 1), *(own[1] for own in calls))
+        return self._finished(top, self._sums(top, calls))
+
+    def _combined(self, call: Sequence[Tensor]) -> list[Tensor]:
+        """The softmax over all ranks' keys."""
+        top = self._apply(local.highest, self._at_work(self.queries, 1), call[1])
+        top = self._unpacked(self.queries, [top], "max")
+        top = self._move(top, top.placed.with_pending(()))
+        sums = self._unpacked(self.queries, [self._sums(self._sent(self.queries, top, 0), [call])])
+        return self._finished(top, self._move(sums, sums.placed.with_pending(())))
+
+    def _backward(self, rows: list[list[Tensor]], kv: list[list[Tensor]]) -> Sequence[Tensor]:
+        def total(side: Side, terms: Sequence[Tensor]) -> Tensor:
+            made = self._apply(local.summed, terms[0].placed, *terms) if terms[1:] else terms[0]
+            return self._sent_back(side, made)
+
+        calls: list[list[list[Tensor]]] = []
+        dq, dk, dv = [], [], []
+        for i, own in enumerate(rows):
+            calls.append([])
+            for j, keys in enumerate(kv):
+                calls[i].append(self._call(i, j, own, keys))
+                if i == len(rows) - 1:
+                    dk.append(total(self.keys, [row[j][1] for row in calls]))
+                    dv.append(total(self.keys, [row[j][2] for row in calls]))
+            dq.append(total(self.queries, [call[0] for call in calls[i]]))
+        return [self._unpacked(self.queries, dq), *(self._unpacked(self.keys, d) for d in (dk, dv))]
