@@ -44,11 +44,11 @@ def inputs(tokens, ranks, key_heads=KEY_HEADS):
 def measured(function, like, rank, overlap, runs):
     """The milliseconds of forward and of backward."""
     with fuser.testing.as_rank(rank, like[0].mesh.size):
+        emulate_links()
         q, k, v, g = (random_like(own, seed) for seed, own in enumerate([*like, like[0]]))
         step = fuser.jit(function, overlap=overlap)
         _, pullback = fuser.vjp(step, q, k, v)
         pullback(g)
-        emulate_links()
         ways = lambda: fuser.vjp(step, q, k, v), lambda: pullback(g)
         return np.array([fuser.benchmark(run, runs, 1).max_of_min_ms for run in ways])
 
@@ -76,11 +76,9 @@ def main():
             for rank, overlap in variants:
                 own = time(MASKS[name], inputs(options.tokens, ranks), rank, overlap, options.runs)
                 chunks, even = "auto" if overlap is True else overlap, whole / ranks
-                print(
-                    f"{name:7} {ranks:5} {rank:5} {chunks:>7}   {own[0]:7.2f} / {own[1]:7.2f}    "
-                    f"{even[0]:7.2f} / {even[1]:6.2f}   {own[0] / even[0]:.2f} / {own[1] / even[1]:.2f}",
-                    flush=True,
-                )
+                times = "{:7.2f} / {:6.2f}   {:7.2f} / {:6.2f}".format(*own, *even)
+                ratios = "{:.2f} / {:.2f}".format(*own / even)
+                print(f"{name:7} {ranks:5} {rank:5} {chunks:>7}   {times}   {ratios}", flush=True)
 
 
 if __name__ == "__main__":

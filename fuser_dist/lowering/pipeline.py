@@ -111,7 +111,7 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
         fusion,
         {
             "simplify": simplify,
-            "reshard": partial(reshard, rates=rates, chunks=chunks),
+            "reshard": partial(reshard, rates=rates, chunks=None if overlap is True else overlap),
             "sums": lambda own: widen_sums(merge_sums(own)),
             "means": take_means_early,
             "partition": partition,

@@ -190,7 +190,8 @@ class Attention(LibraryOp):
         """What a mask hides is not known, so any is taken to hide half."""
         q, k, v = shapes[:3]
         scores = math.prod(q[:3]) * k[2] / (1 + (self.causal or self.formula.keep is not None))
-        scores = max(scores, min(q[2], _QUERIES_OF_A_BLOCK) * k[2] * _BLOCKS_AT_ONCE)
+        if dtype in HALVES:
+            scores = max(scores, min(q[2], _QUERIES_OF_A_BLOCK) * k[2] * _BLOCKS_AT_ONCE)
         flops = (5 if self.is_backward else 2) * (q[3] + v[3])
         flops += _FLOPS_OF_A_DRAW * (self.dropout_p != 0)
         return scores * flops / (rates.attention_flops if dtype in HALVES else rates.float_flops)

@@ -12,6 +12,8 @@ import torch
 
 import fuser_dist as fuser
 from fuser_dist import ops
+from fuser_dist.lowering.spmd import sharing_out
+from fuser_dist.ops import attention_blocks
 from fuser_dist.testing import run_ranks
 from tests.placing import random_cut, random_mesh, random_spec
 from tests.support import BF16, TOLERANCE, assert_close, assert_matches
@@ -178,3 +180,19 @@ class Case:
 
 
 HALVES = [BF16, np.float16]
+
+
+def vary_the_plan(patch, seed):
+    """Small cases would all run in one block, and in the same way. This draws among the others."""
+
+    def drawn(choice, chunks):
+        return random.Random(seed).choice([None, *choice.candidates((1, 2, 3))])
+
+    patch.setattr(sharing_out.Choice, "best", drawn)
+    if seed % 2:
+        for name, value in (
+            ("SCORES_OF_ARRAYS", 1),
+            ("SCORES_OF_VIEWS", 1),
+            ("FEWEST_QUERIES", 16),
+        ):
+            patch.setattr(attention_blocks, name, value)

@@ -5,8 +5,10 @@ the heads do not go round. That is even under any mask. Queries and keys come in
 the first travel behind the compute. A few queries go to the keys instead.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -131,15 +133,24 @@ class SharedAttention:
     def _at_work(self, side: Side, last: int) -> Sharding:
         return at_work(self.shares, self.shares.shape_of(side, last))
 
-    def _sent(self, side: Side, tensor: Tensor, chunk: int, padding: float = 0) -> Tensor:
-        """A chunk of an operand, as a call takes it."""
-        tensor, last = self._move(tensor, side.like(tensor.shape)), tensor.shape[3]
-        pack, target = partial(side.pack, chunk, padding), self._at_work(side, last)
+    def _sent(self, side: Side, chunk: int, *tensors: Tensor, padding: float = 0) -> list[Tensor]:
+        """A chunk of some operands, as a call takes them. They travel side by side."""
+        if len(distinct := list(dict.fromkeys(tensors))) < len(tensors):
+            sent = self._sent(side, chunk, *distinct, padding=padding)
+            return [sent[distinct.index(own)] for own in tensors]
+        moved = [self._move(own, side.like(own.shape)) for own in tensors]
+        pack, lasts = partial(side.pack, chunk, padding), [own.shape[3] for own in tensors]
         if not side.moves:
-            return self._apply(pack, target, tensor)
-        before, after = on_the_wire(self.shares, side, last)
-        moved = self._move(self._apply(pack, before, tensor), after)
-        return self._apply(local.arrived, target, moved, kind=Relabel)
+            return [self._apply(pack, self._at_work(side, own.shape[3]), own) for own in moved]
+        before, after = on_the_wire(self.shares, side, sum(lasts))
+        wire = self._move(self._apply(pack, before, *moved), after)
+        edges = itertools.pairwise(itertools.accumulate(lasts, initial=0))
+        return [
+            self._apply(
+                partial(local.arrived, a, b), self._at_work(side, b - a), wire, kind=Relabel
+            )
+            for a, b in edges
+        ]
 
     def _sent_back(self, side: Side, made: Tensor) -> Tensor:
         if not side.moves:
@@ -199,28 +210,39 @@ class SharedAttention:
         shardings = [rows[0].placed._replace(shape=shape) for shape, _ in types]
         return list(self.mover.emit(op, *parts.operands(), shardings=shardings))
 
+    def _rows(self, i: int) -> list[Tensor]:
+        """A chunk of the queries, and of what backward takes beside them."""
+        p = self.parts
+        if not self.op.is_backward:
+            return self._sent(self.queries, i, p.q)
+        (log_total,) = self._sent(self.queries, i, p.log_total, padding=_NO_WEIGHT)
+        q, result, cotangent = self._sent(self.queries, i, p.q, p.result, p.cotangent)
+        return [q, result, log_total, cotangent]
+
+    def _calls(self) -> Iterator[tuple[int, int, list[Tensor]]]:
+        """Row by row. The operands of each start to travel before the call ahead of it."""
+        pairs = list(itertools.product(range(self.queries.chunks), range(self.keys.chunks)))
+        rows, kv = dict[int, list[Tensor]](), dict[int, list[Tensor]]()
+        for number, (i, j) in enumerate(pairs):
+            for row, column in pairs[number : number + 2]:
+                if row not in rows:
+                    rows[row] = self._rows(row)
+                if column not in kv:
+                    kv[column] = self._sent(self.keys, column, self.parts.k, self.parts.v)
+            yield i, j, self._call(i, j, rows[i], kv[j])
+
     def results(self) -> Sequence[Tensor]:
-        p, queries, keys = self.parts, self.queries, self.keys
-        late = [(p.result, 0), (p.log_total, _NO_WEIGHT), (p.cotangent, 0)] * self.op.is_backward
+        return self._backward() if self.op.is_backward else self._forward()
 
-        def rows(i: int) -> list[Tensor]:
-            return [self._sent(queries, own, i, padding) for own, padding in [(p.q, 0), *late]]
-
-        # They start to travel in the order in which the calls need them.
-        first = rows(0)
-        kv = [[self._sent(keys, own, j) for own in (p.k, p.v)] for j in range(keys.chunks)]
-        by_chunk = [first, *map(rows, range(1, queries.chunks))]
-        run = self._backward if self.op.is_backward else self._forward
-        return run(by_chunk, kv)
-
-    def _forward(self, rows: list[list[Tensor]], kv: list[list[Tensor]]) -> Sequence[Tensor]:
-        chunks = []
-        for i, own in enumerate(rows):
-            calls = [self._call(i, j, own, keys) for j, keys in enumerate(kv)]
+    def _forward(self) -> Sequence[Tensor]:
+        chunks, calls = [], []
+        for _, j, call in self._calls():
             if self.queries.travel is Travel.WHOLE:
-                return self._combined(calls[0])
-            made = self._merged(calls) if calls[1:] else calls[0]
-            chunks.append([self._sent_back(self.queries, tensor) for tensor in made])
+                return self._combined(call)
+            calls.append(call)
+            if j == self.keys.chunks - 1:
+                made, calls = self._merged(calls) if j else call, []
+                chunks.append([self._sent_back(self.queries, tensor) for tensor in made])
         return [self._unpacked(self.queries, own) for own in zip(*chunks, strict=True)]
 
     def _sums(self, top: Tensor, calls: Sequence[Sequence[Tensor]]) -> Tensor:
@@ -249,22 +271,20 @@ class SharedAttention:
         top = self._apply(local.highest, self._at_work(self.queries, 1), call[1])
         top = self._unpacked(self.queries, [top], "max")
         top = self._move(top, top.placed.with_pending(()))
-        sums = self._unpacked(self.queries, [self._sums(self._sent(self.queries, top, 0), [call])])
+        sums = self._unpacked(
+            self.queries, [self._sums(self._sent(self.queries, 0, top)[0], [call])]
+        )
         return self._finished(top, self._move(sums, sums.placed.with_pending(())))
 
-    def _backward(self, rows: list[list[Tensor]], kv: list[list[Tensor]]) -> Sequence[Tensor]:
-        def total(side: Side, terms: Sequence[Tensor]) -> Tensor:
-            made = self._apply(local.summed, terms[0].placed, *terms) if terms[1:] else terms[0]
-            return self._sent_back(side, made)
-
-        calls: list[list[list[Tensor]]] = []
-        dq, dk, dv = [], [], []
-        for i, own in enumerate(rows):
-            calls.append([])
-            for j, keys in enumerate(kv):
-                calls[i].append(self._call(i, j, own, keys))
-                if i == len(rows) - 1:
-                    dk.append(total(self.keys, [row[j][1] for row in calls]))
-                    dv.append(total(self.keys, [row[j][2] for row in calls]))
-            dq.append(total(self.queries, [call[0] for call in calls[i]]))
-        return [self._unpacked(self.queries, dq), *(self._unpacked(self.keys, d) for d in (dk, dv))]
+    def _backward(self) -> Sequence[Tensor]:
+        """Each chunk of a gradient leaves once it has its last term."""
+        sides = self.queries, self.keys, self.keys
+        terms: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        chunks: list[list[Tensor]] = [[], [], []]
+        for i, j, call in self._calls():
+            for which, (side, term) in enumerate(zip(sides, call, strict=True)):
+                (own := terms[which, j if which else i]).append(term)
+                if len(own) == (self.queries if which else self.keys).chunks:
+                    total = self._apply(local.summed, term.placed, *own) if own[1:] else term
+                    chunks[which].append(self._sent_back(side, total))
+        return list(map(self._unpacked, sides, chunks))

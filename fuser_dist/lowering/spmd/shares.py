@@ -137,8 +137,9 @@ class Side(NamedTuple):
         x = pad_axis(x, axis, 0, self.chunks * length - x.shape[axis], value)
         return narrow(x, axis, chunk * length, (chunk + 1) * length)
 
-    def pack(self, chunk: int, value: float, rank: int, x: TensorView) -> TensorView:
+    def pack(self, chunk: int, value: float, rank: int, *tensors: TensorView) -> TensorView:
         """A chunk, padded with `value`. What moves is [receivers, rows, batch, heads, any]."""
+        x = ops.concat(tensors, 3)
         x = self._with_all_heads(_padded(x, [self.batch], value), rank, value)
         x, last = self._chunk(x, 2, chunk, value), x.shape[3]
         if not self.moves:
@@ -219,9 +220,9 @@ class Shares(NamedTuple):
         return x
 
 
-def arrived(rank: int, x: TensorView) -> TensorView:
-    """[1, rows, batch, heads, any] as attention takes it."""
-    return ops.permute_dims(ops.reshape(x, x.shape[1:]), (1, 2, 0, 3))
+def arrived(start: int, stop: int, rank: int, x: TensorView) -> TensorView:
+    """Some columns of [1, rows, batch, heads, any], as attention takes them."""
+    return ops.permute_dims(ops.reshape(x, x.shape[1:]), (1, 2, 0, 3))[..., start:stop]
 
 
 def leaving(rank: int, x: TensorView) -> TensorView:

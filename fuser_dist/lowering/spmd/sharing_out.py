@@ -41,11 +41,11 @@ def choose_shares(
         for own in inputs[:count]
     )
     forward = replace(op.related(Attention), salt=())
-    return _Choice(forward, planned.operands[:count], operands, rates).best(chunks)
+    return Choice(forward, planned.operands[:count], operands, rates).best(chunks)
 
 
 @dataclass(frozen=True)
-class _Choice:
+class Choice:
     op: Attention
     needs: tuple[Sharding, ...]  # of the operands, if it runs as any other op
     # How each lies, its dtype, and whether any rank can make it.
@@ -57,7 +57,7 @@ class _Choice:
         counts = _CHUNKS if chunks is None else (min(max(chunks, 1), _MOST_CHUNKS),)
         q, keys = self.needs[:2]
         stays = self._moving(self.needs) + self._compute(q.largest_shape(), keys.largest_shape(), q)
-        prices = {None: stays} | {own: self._price(own) for own in self._candidates(counts)}
+        prices = {None: stays} | {own: self._price(own) for own in self.candidates(counts)}
         return min(prices, key=prices.__getitem__)
 
     def _sources(self, first: int, cuts: Cuts) -> tuple[Sharding, Sharding]:
@@ -77,7 +77,7 @@ class _Choice:
             own = tuple(plain_cut(cut.axis, cut.size, uncut.shape[2]) for cut in cuts)
         return uncut.with_cuts(2, own)
 
-    def _candidates(self, counts: Sequence[int]) -> Iterator[Shares]:
+    def candidates(self, counts: Sequence[int]) -> Iterator[Shares]:
         of_queries, of_keys = (own.cuts[2] for own, _, _ in self.operands[:2])
         if of_keys:
             (q, k), ranks = self._sources(1, of_keys), math.prod(cut.size for cut in of_keys)
@@ -139,7 +139,7 @@ class _Choice:
         shapes = (shares.shape_of(own, q.shape[3]) for own in (queries, keys))
         compute = calls * self._compute(*shapes, staying) * (1 + _LOSS * math.log2(calls) / 2)  # type: ignore[call-arg]
         compute += (calls - 1) * _LAUNCHES * self.rates.kernel_seconds
-        first = [sending(own, q.shape[3], e) for own in (queries, keys)]
+        first = sending(queries, q.shape[3], e), sending(keys, q.shape[3] + e)
         hidden = first[0] * (queries.chunks - 1) + first[1] * (keys.chunks - 1)
         return price + sum(first) + max(compute, hidden)
 
