@@ -14,7 +14,7 @@ from functools import partial
 
 from fuser_dist import ops
 from fuser_dist.ir.dtypes import INT32, DType
-from fuser_dist.ir.factors import Rule, Shape, dims
+from fuser_dist.ir.factors import Factor, Rule, Shape, dims
 from fuser_dist.ir.nodes import Kind, Node, Op, Shard, Tensor, Type
 from fuser_dist.lowering.spmd import shares as local
 from fuser_dist.lowering.spmd.mover import Mover
@@ -49,12 +49,12 @@ class OnEachRank(Op):
 
     def rule(self, *shapes: Shape) -> Rule:
         """No axis follows another."""
-        every = [
-            [(i, a) for a in range(len(s))] for i, s in enumerate((*shapes, self.target.shape))
-        ]
-        extents = {(i, a): (*shapes, self.target.shape)[i][a] for own in every for i, a in own}
-        *operands, result = (dims(*own) for own in every)
-        return Rule(tuple(operands), (result,), extents, frozenset(extents))  # type: ignore[arg-type]
+        every = (*shapes, self.target.shape)
+        extents: dict[Factor, int] = {
+            (i, axis): extent for i, shape in enumerate(every) for axis, extent in enumerate(shape)
+        }
+        axes = [dims(*((i, axis) for axis in range(len(own)))) for i, own in enumerate(every)]
+        return Rule(tuple(axes[:-1]), (axes[-1],), extents, frozenset(extents))
 
     def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
         if 0 in shard.shape:

@@ -201,7 +201,8 @@ class Shares(NamedTuple):
     def leaf_source(self, shape: Shape) -> Sharding:
         """How an operand that broadcasts to the scores must lie. A rank picks from all rows of it
         those that come to it."""
-        rows = [own.source.cuts[2] if own.travel is Travel.STAY else () for own in self[:2]]  # type: ignore[attr-defined]
+        sides = self.queries, self.keys
+        rows = [own.source.cuts[2] if own.travel is Travel.STAY else () for own in sides]
         cuts = zip(shape, (*self.queries.source.cuts[:2], *rows, ()), strict=False)
         return Sharding(self.queries.source.mesh, shape, tuple(own * (n > 1) for n, own in cuts))
 

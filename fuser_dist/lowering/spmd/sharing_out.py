@@ -136,8 +136,9 @@ class Choice:
 
         staying = next((own.source for own in (queries, keys) if own.travel is Travel.STAY), None)
         calls = queries.chunks * keys.chunks
-        shapes = (shares.shape_of(own, q.shape[3]) for own in (queries, keys))
-        compute = calls * self._compute(*shapes, staying) * (1 + _LOSS * math.log2(calls) / 2)  # type: ignore[call-arg]
+        of_queries, of_keys = (shares.shape_of(own, q.shape[3]) for own in (queries, keys))
+        compute = calls * self._compute(of_queries, of_keys, staying)
+        compute *= 1 + _LOSS * math.log2(calls) / 2
         compute += (calls - 1) * _LAUNCHES * self.rates.kernel_seconds
         first = sending(queries, q.shape[3], e), sending(keys, q.shape[3] + e)
         hidden = first[0] * (queries.chunks - 1) + first[1] * (keys.chunks - 1)
