@@ -112,10 +112,6 @@ class Attention(LibraryOp):
     def composite(self, *inputs: Tensor) -> Sequence[Tensor]:
         return [result.tensor for result in attention_blocks.forward(*self._views(inputs))]
 
-    def unblocked(self, *inputs: Tensor) -> Sequence[Tensor]:
-        """The forward composite on all scores at once."""
-        return [result.tensor for result in Block(*self._views(inputs), 0).forward()]
-
     def gradient(
         self, cotangents: Sequence[Any], inputs: Any, outputs: Any
     ) -> Sequence[Any] | None:

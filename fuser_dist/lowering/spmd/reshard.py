@@ -14,8 +14,9 @@ from fuser_dist.lowering.spmd.pricing import Chooser
 from fuser_dist.lowering.spmd.propagate import Propagation, agreed, propagate, take_cuts
 from fuser_dist.lowering.spmd.scans import Continued, Preceding, Totals, totals_shardings
 from fuser_dist.lowering.spmd.sequences import SharedAttention
+from fuser_dist.lowering.spmd.settling import with_settled_results
 from fuser_dist.lowering.spmd.shares import Shares
-from fuser_dist.lowering.spmd.sharing_out import choose_shares, with_settled_results
+from fuser_dist.lowering.spmd.sharing_out import choose_shares
 from fuser_dist.lowering.spmd.splices import Splice
 from fuser_dist.mesh.cuts import plain_cut
 from fuser_dist.mesh.sharding import Sharding

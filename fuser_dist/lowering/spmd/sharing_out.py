@@ -6,18 +6,16 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from fuser_dist.ir.dtypes import DType
-from fuser_dist.ir.factors import Rule, Shape
-from fuser_dist.ir.fusion import Fusion, Rewriter, current_builder, rewrite
+from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.ir.target import Rates
-from fuser_dist.lowering.spmd.propagate import Placement, Propagation, extended, place, propagate
+from fuser_dist.lowering.spmd.propagate import Placement, extended, place
 from fuser_dist.lowering.spmd.routes import route_price
 from fuser_dist.lowering.spmd.sequences import on_the_wire
 from fuser_dist.lowering.spmd.shares import Shares, Side, Travel
 from fuser_dist.mesh.cuts import Cuts, plain_cut
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.attention_op import Attention
-from fuser_dist.ops.placement import Reshard
 
 _CHUNKS = (1, 2, 4)
 _MOST_CHUNKS = 8  # that a user can ask for; the calls are the square of it
@@ -147,61 +145,3 @@ class Choice:
 
 def _is_dense(shape: Shape) -> bool:
     return len(shape) == 4 and min(shape[2:]) > 1
-
-
-@dataclass(frozen=True)
-class _OnWholeSequences(Attention):
-    def rule(self, *shapes: Shape) -> Rule:
-        rule = super().rule(*shapes)
-        return replace(rule, whole=rule.whole | {"s"})
-
-
-def with_settled_results(fusion: Fusion, plan: Propagation) -> Fusion:
-    """How a program's results lie must not depend on how its attention runs.
-
-    They lie as if causal attention needed whole sequences, and as if any with a mask were its
-    products and its softmax. The fusion stays the same object if they do already.
-    """
-    affected = {node for node in fusion.nodes if _may_differ(node, plan)}
-    if not affected:
-        return fusion
-
-    def stand_in(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
-        if node not in affected or not isinstance(op := node.op, Attention):
-            return None
-        if op.is_plain:
-            return current_builder().emit(op.related(_OnWholeSequences), *inputs)
-        return op.unblocked(*inputs)
-
-    other = rewrite(fusion, stand_in)
-    settled = propagate(other).shardings
-    wanted = [settled[tensor] for tensor in other.outputs]
-    if wanted == [plan.shardings[tensor] for tensor in fusion.outputs]:
-        return fusion
-    with Rewriter(fusion) as rewriter:
-        pins = {
-            t: own
-            for t, own in zip(fusion.outputs, wanted, strict=True)
-            if own != plan.shardings[t]
-        }
-        pinned = {}
-        for node in fusion.nodes:
-            rewriter.visit(node)
-            for tensor in pins.keys() & node.outputs:
-                (pinned[tensor],) = rewriter.emit(Reshard(pins[tensor]), rewriter.new[tensor])
-    return rewriter.result([pinned.get(t) or rewriter.new[t] for t in fusion.outputs])
-
-
-def _may_differ(node: Node, plan: Propagation) -> bool:
-    op = node.op
-    if type(op) is not Attention:
-        return False
-    needs = plan.placements[node].operands
-    if op.is_plain:
-        return op.causal and bool(needs[0].cuts[2])
-    given = (plan.shardings[tensor].in_use() for tensor in node.inputs)
-    return any(
-        own and own != need
-        for has, wants in zip(given, needs, strict=True)
-        for own, need in zip(has.cuts, wants.cuts, strict=True)
-    )
