@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
+from fuser_dist.codegen.schedulers.matmul_tiles import bare_product
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Rates
 
 LIBRARY_START = 1.5  # times that of a generated kernel
-_WAVE_ELEMENTS = 132 * 128 * 256  # of a product's result, in the tiles that run at once
-_CARRYING = 1.03  # a product's time while it makes a transfer, over that of the library's
+_CARRYING = 1.02  # a product's time while it makes a transfer, over that alone
 _FIRST_PIECE = 1.5  # latencies
 
 
@@ -55,15 +55,16 @@ def link_seconds(routine: str, ranks: Sequence[int], nbytes: int, rates: Rates) 
     return latency + nbytes * bus_share(routine, len(ranks)) / rate
 
 
-def meeting_seconds(order: str, product: float, elements: int, link: float, rates: Rates) -> float:
+def meeting_seconds(order: str, extents: Shape, library: float, link: float, rates: Rates) -> float:
     """A kernel that makes a transfer through peer memory, "before", "beside" or "after" a product.
 
-    Alone, the product takes `product` for a result of so many `elements`, and the transfer `link`.
-    The kernel ends one latency after its last read, when it hears that the others have finished.
+    `extents` are the product's batch, rows, columns and terms, if there is one. Alone, the library
+    would take `library` for it, and the transfer `link`. The kernel ends one latency after its last
+    read, when it hears that the others have finished.
     """
-    latency, waves = rates.link_seconds, max(math.ceil(elements / _WAVE_ELEMENTS), 1)
-    product *= _CARRYING
-    moving = link + latency + rates.kernel_seconds
+    latency = rates.link_seconds
+    generated, waves = bare_product(*extents, rates) if extents and all(extents) else (0.0, 1)
+    product, moving = max(generated, library) * _CARRYING, link + latency + rates.kernel_seconds
     if order == "before":  # the first tile waits for its first piece
         return max(product + _FIRST_PIECE * latency, moving)
     if order == "after":  # the link waits for the first wave, and the last one hides nothing

@@ -76,8 +76,9 @@ def _with_meeting(kernel: Kernel, meeting: Meeting, seconds: float, rates: Rates
     link = transfer_seconds(meeting.transfer, meeting.transfer.whole_bytes, rates)
     if meeting.transfer.meeting == ONE_SHOT:
         return link + seconds
-    elements = kernel.nodes[0].outputs[0].size
-    return meeting_seconds(meeting.order, seconds, elements, link, rates)
+    node = kernel.nodes[0]
+    extents = (*node.outputs[0].shape, node.inputs[0].shape[2]) if kernel.call else ()
+    return meeting_seconds(meeting.order, extents, seconds, link, rates)
 
 
 def timeline(steps: Sequence[Step], rates: Rates, links: bool = True) -> list[Span]:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 from fuser_dist.codegen.acceptance import Refusal
-from fuser_dist.codegen.schedulers.matmul_form import Form
+from fuser_dist.codegen.schedulers.matmul_form import Form, Operand
 from fuser_dist.codegen.sweep import ceil_div
 from fuser_dist.codegen.tile_instructions import SLAB_ROW_BYTES
+from fuser_dist.ir.dtypes import BFLOAT16
+from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.target import Rates, Target
 
 STEP_TERMS = 64
@@ -129,3 +132,16 @@ def choose_tiling(form: Form, target: Target) -> Tiling:
     if best is None:
         raise Refusal("no tile fits the shared memory")
     return best
+
+
+@lru_cache(maxsize=512)
+def bare_product(
+    batch: int, rows: int, columns: int, terms: int, rates: Rates
+) -> tuple[float, int]:
+    """The seconds and the waves of a dense product in half precision, on the default target."""
+    a, b = (Operand(0, Layout.dense((batch, n, terms))) for n in (rows, columns))
+    form = Form(a, b, False, batch, rows, columns, terms, 1, 1, BFLOAT16, "", 0, 0, stored_bytes=2)
+    target = Target(rates=rates)
+    tiling, count = choose_tiling(form, target), target.multiprocessors
+    waves = ceil_div(batch * math.prod(tiling.counts(form)) * tiling.cluster, count)
+    return seconds(form, tiling, rates, count, 1.0), waves

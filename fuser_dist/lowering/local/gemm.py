@@ -174,6 +174,12 @@ def _roles(op: Contract) -> list[str]:
     ]
 
 
+def gemm_extents(op: Contract, a: Shape, b: Shape) -> Shape:
+    """The batch, the rows, the columns and the terms, on operands of these shapes."""
+    extents = op.extents(a, b)
+    return tuple(math.prod(extents[label] for label in group) for group in _roles(op))
+
+
 def _as_permute(op: Op | None) -> Permute | None:
     return op if isinstance(op, Permute) else None
 

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from fuser_dist.codegen.peers import MOST_PEERS, WINDOW
 from fuser_dist.ir.dtypes import FLOAT32, HALVES
+from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.fusion import Fusion, current_builder, rewrite
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Rates
+from fuser_dist.lowering.local.gemm import gemm_extents
 from fuser_dist.lowering.local.libraries import may_have_replicas
 from fuser_dist.lowering.overlap.ordering import Ordered, with_free_nodes
 from fuser_dist.lowering.overlap.streams import node_axes
@@ -196,6 +198,11 @@ def _seconds(tasks: Sequence[Task], chosen: Choices, rates: Rates, is_end: bool)
     return clock.now + flying * (1 if is_end else rates.transfer_share)
 
 
+def _extents(product: Node) -> Shape:
+    assert isinstance(product.op, Contract)
+    return gemm_extents(product.op, *(tensor.placed.largest_shape() for tensor in product.inputs))
+
+
 def _played(tasks: Sequence[Task], chosen: Choices, rates: Rates) -> Simulator:
     clock, ends = Simulator(rates), dict[Task, float]()
     carried = {choice.product or task: (task, choice) for task, choice in chosen.items()}
@@ -203,8 +210,7 @@ def _played(tasks: Sequence[Task], chosen: Choices, rates: Rates) -> Simulator:
         clock.wait(max((ends.get(need, 0.0) for need in task.needs), default=0.0))
         if task in carried:
             collective, (order, product) = carried[task]
-            result = task.nodes[0].outputs[0]
-            own = (task.seconds if product else 0.0, result.shard_bytes // result.dtype.itemsize)
+            own = (_extents(task.nodes[0]), task.seconds) if product else ((), 0.0)
             clock.wait(clock.link)
             clock.compute(meeting_seconds(order, *own, collective.seconds, rates))
         elif task.kind is not Kind.COLLECTIVE:
