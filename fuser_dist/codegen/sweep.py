@@ -90,7 +90,14 @@ def is_early_load(value: Value, loops: set[str]) -> bool:
 def load_ahead(
     out: Printer, loops: Loops, loads: Sequence[Value], *roles: str, **guards: Any
 ) -> None:
-    """Loads into registers what the loops right of the inline position need, all at once."""
+    """Loads into registers what the loops right of the inline position need, all at once.
+
+    Indices come before what they look up, so that a thread waits for them only once.
+    """
+    in_addresses = set(reachable([x for load in loads for x in load.operands], lambda _: False))
+    if indices := [load for load in loads if load in in_addresses]:
+        load_ahead(out, loops, indices, *roles, **guards)
+        loads = [load for load in loads if load not in in_addresses]
     leaves = loops.nest.sequential(*roles, inlined=False)
     assert all(leaf.parallel_type is ParallelType.Group for leaf in leaves)
     count, item = math.prod(leaf.extent for leaf in leaves), text(loops.number(leaves))

@@ -212,6 +212,7 @@ class Op:
     looks_up: ClassVar[bool] = False
     # Whether it may raise a `FuserError` for the data of one rank. The others then raise it too.
     can_fail: ClassVar[bool] = False
+    rereads: ClassVar[bool] = False  # each element of its operands is read for many of its result
     ends_kernel: ClassVar[bool] = False  # its result is stored, and only later kernels read it
 
     @property

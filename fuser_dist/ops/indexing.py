@@ -177,10 +177,8 @@ class Scatter(Op):
 
     def local(self, shard: Shard, *inputs: Tensor) -> Sequence[Tensor]:
         index = _local_index(inputs[0], shard.result_blocks(self.axis), self.shape[self.axis])
-        op, operands = replace(self, shape=shard.shape), (TensorView(index), TensorView(inputs[1]))
-        if ops.runs.is_worth_sorting(op, inputs[1].size):
-            return [ops.runs.scatter_by_sorting(op, *operands).tensor]
-        return [apply(op, *operands).tensor]
+        op = replace(self, shape=shard.shape)
+        return [ops.runs.scatter_here(op, TensorView(index), TensorView(inputs[1])).tensor]
 
 
 def _summing(dtype: DType) -> str:

@@ -1,9 +1,10 @@
-"""A scatter of many values: sort the indices, combine each run of equal ones, and look the runs up.
+"""How one rank computes a scatter. These ops exist only in its own program.
 
-It costs about the same whether the indices are all different or all equal, and its order is fixed.
-These ops exist only in one rank's own program.
+For many values it sorts the indices, combines each run of equal ones, and looks the runs up. That
+costs about the same whether the indices are all different or all equal, and its order is fixed.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,12 +15,12 @@ import numpy as np
 from fuser_dist.ir import dtypes
 from fuser_dist.ir.dtypes import BOOL, INT32, INT64, UINT8
 from fuser_dist.ir.factors import Dim, Factor, Rule, Shape, broadcast_dims, dims
-from fuser_dist.ir.index import Index
-from fuser_dist.ir.nodes import Node, Op, Reader, Tensor, Type
+from fuser_dist.ir.index import ZERO, Index
+from fuser_dist.ir.nodes import Kind, Node, Op, Reader, Tensor, Type
 from fuser_dist.ops.arguments import replaced
 from fuser_dist.ops.elementwise import where
 from fuser_dist.ops.indexing import Scatter, gather
-from fuser_dist.ops.pointwise import Broadcasting, astype
+from fuser_dist.ops.pointwise import Broadcasting, astype, broadcast_index
 from fuser_dist.ops.reduction import UFUNCS
 from fuser_dist.ops.shape import Broadcast, broadcast_to, permute_dims, reshape
 from fuser_dist.ops.slicing import narrow, pad_axis
@@ -27,6 +28,9 @@ from fuser_dist.ops.sorting import Scan, Sort
 from fuser_dist.ops.tensor_view import TensorView, apply, apply_all
 
 _DEEPEST = 6  # ops between a scatter and the broadcast that made its index
+_MOST_COMPARED = 32  # indices, by one element of a `ShortScatter`
+_MOST_PAIRS = 2048  # of an index and an element, in one line
+_WARPS = 8192  # that a GPU runs at once
 
 
 @dataclass(frozen=True)
@@ -95,13 +99,50 @@ class LastPositions(Op):
         return reader.compute("{0} ? {1} : -1", INT32, is_there, found)
 
 
-def is_worth_sorting(op: Scatter, size: int) -> bool:
-    """For `size` values. Unsorted, the values that fall into one tile of the result are taken one
-    by one, each in most of a microsecond. Sorting costs about five kernels more."""
-    targets = op.shape[op.axis]
-    sources = size * targets // math.prod(op.shape)  # for one line of the result
-    is_crowded = sources > 24 and targets < 8 * sources and size >= 1 << 16
-    return sources > 128 or is_crowded
+@dataclass(frozen=True)
+class ShortScatter(Scatter):
+    """Each element of the result goes through the few `sources` of its line, and takes its own."""
+
+    kind = Kind.POINTWISE
+    scatters, rereads = False, True
+    sources: int
+
+    @property
+    def cost(self) -> int:
+        return 8 * self.sources
+
+    def iteration(self, node: Node) -> tuple[Shape, tuple[int, ...]]:
+        return self.shape, ()
+
+    def element(self, reader: Reader, node: Node, index: Sequence[Index]) -> Any:
+        (picks, values), own = node.inputs, reader.integer(index[self.axis])
+        places = [
+            [ZERO + at for at in range(n)] if i == self.axis or self.shape[i] == 1 else [index[i]]
+            for i, n in enumerate(values.shape)
+        ]
+        start = int(dtypes.identity(self.combine, values.dtype))
+        total = reader.compute(f"{start + 1}ll - 1" if start < 0 else str(start), values.dtype)
+        form = f"{{0}} == {{1}} ? {self.combine.capitalize()}::of({{2}}, {{3}}) : {{2}}"
+        for at in itertools.product(*places):
+            pick = reader.read(picks, broadcast_index(at, picks.shape))
+            total = reader.compute(form, values.dtype, pick, own, total, reader.read(values, at))
+        return total
+
+
+def scatter_here(op: Scatter, index: TensorView, values: TensorView) -> TensorView:
+    """A `Scatter` kernel gives each tile of the result a warp, which takes the values that fall
+    into it one by one, each in most of a microsecond. Sorting costs about five kernels more."""
+    targets, last = op.shape[op.axis], op.shape[-1]
+    sources = values.size * targets // math.prod(op.shape)  # for one line of the result
+    shares_index = op.axis < values.ndim - 1 and -1 not in _varying_axes(index.tensor)
+    is_short = sources <= _MOST_COMPARED and sources * targets <= _MOST_PAIRS
+    # Short lines leave a warp's lanes idle, unless it can take many of them side by side.
+    if is_short and values.size > sources * _WARPS and not (shares_index and last >= 32):
+        return apply(ShortScatter(op.axis, op.shape, op.combine, sources), index, values)
+    is_crowded = sources > 24 and targets < 8 * sources and values.size >= 1 << 16
+    if sources > 128 or is_crowded:
+        return _by_sorting(op, index, values)
+    return apply(op, index, values)
 
 
 def _varying_axes(tensor: Tensor, depth: int = 0) -> set[int]:
@@ -112,7 +153,7 @@ def _varying_axes(tensor: Tensor, depth: int = 0) -> set[int]:
     return {axis for axis in range(-len(tensor.shape), 0) if tensor.shape[axis] > 1}
 
 
-def scatter_by_sorting(op: Scatter, index: TensorView, values: TensorView) -> TensorView:
+def _by_sorting(op: Scatter, index: TensorView, values: TensorView) -> TensorView:
     """It works on [rows, before, sources, after]: each row has its own indices, which the axes
     before and after share. So an embedding's gradient sorts its ids once."""
     axes, targets = range(values.ndim), op.shape[op.axis]

@@ -100,6 +100,23 @@ def test_a_scatter_of_many_values(shape, index_shape, axis, most):
     check(f, lambda *arrays: add_at(*arrays, axis), normal(*shape), index, values)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((9000, 3), 1), ((9, 9000), 0), ((4500, 20, 2), 1)])
+def test_a_scatter_into_short_lines_is_one_pointwise_kernel(shape, axis):
+    given = (*shape[:axis], 8, *shape[axis + 1 :])
+    arrays = normal(*shape), integers(0, shape[axis], *given), normal(*given)
+    kernels = check(lambda *a: ops.scatter_add(*a, axis), lambda *a: add_at(*a, axis), *arrays)
+    assert [kernel.scheduler for kernel in kernels] == ["pointwise"]
+
+
+def test_the_last_of_equal_indices_wins_in_short_lines():
+    def oracle(x, index, values):
+        np.put_along_axis(x, index, values, 1)
+        return x
+
+    arrays = normal(9000, 7), integers(0, 7, 9000, 5), normal(9000, 5)
+    check(lambda *arrays: ops.scatter(*arrays, 1), oracle, *arrays)
+
+
 def test_the_last_of_equal_indices_wins_a_long_scatter():
     def oracle(x, index, values):
         x[index] = values

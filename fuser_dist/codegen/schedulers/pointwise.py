@@ -55,7 +55,7 @@ def schedule(problem: Problem) -> LoopNest:
     indexer, (nest, vectors, loads) = widest(attempt, size, lambda width: width <= min(size, most))
     loaded = sum(load.packed.nbytes for load in loads if load.packed)
     if nest.width == 1:
-        loaded = max(loaded - _shifted_bytes(indexer, size), loaded // MOST_SHIFTS)
+        loaded = max(loaded - _shared_bytes(indexer, size), loaded // MOST_SHIFTS)
     waves = size // (nest.width * THREADS * 8 * problem.target.multiprocessors)
     count = max(1, min(BYTES_IN_FLIGHT // max(loaded, 1), MOST_ITEMS, waves, most // nest.width))
     nest.tile(vectors, P.BIDx, (count, P.Group), (THREADS, P.TIDx))
@@ -63,13 +63,15 @@ def schedule(problem: Problem) -> LoopNest:
     return nest
 
 
-def _shifted_bytes(indexer: Indexer, size: int) -> int:
-    """What an iteration reads that its neighbours read too, as in a stencil. It adds no traffic."""
-    reads = {(a.place, a.address): a for a in large_accesses(indexer, size)}
+def _shared_bytes(indexer: Indexer, size: int) -> int:
+    """What an iteration reads that others read too, as in a stencil or of a bias. It adds no
+    traffic."""
+    reads = {(a.place, a.address): a for a in indexer.accesses if a.address.terms}
     counts = Counter((a.place, a.size, a.dtype.itemsize) for a in reads.values())
+    large = {access.place for access in large_accesses(indexer, size)}
     return sum(
-        max(count - max(round(elements / size), 1), 0) * itemsize
-        for (_, elements, itemsize), count in counts.items()
+        max(count - max(round(elements / size), place in large), 0) * itemsize
+        for (place, elements, itemsize), count in counts.items()
     )
 
 

@@ -52,6 +52,7 @@ def find_roots(
             if result and kind is Kind.VIEW:
                 count, size = uses.get(result, 1), widest.get(result, 0)
                 count *= max(result.size, size) * SMALL_PART > tensor.size
+            size = _STRETCH * tensor.size if node.op.rereads else size
             uses[tensor] = uses.get(tensor, 0) + count
             widest[tensor] = max(widest.get(tensor, 0), size)
 
