@@ -14,8 +14,12 @@ from fuser_dist.plan.transfer import Transfer
 
 def localize(fusion: Fusion, rank: int) -> Fusion:
     """A tensor outside this rank's meshes becomes an empty one. Results keep their sharding."""
+    own = [node for node in fusion.nodes if not _is_elsewhere(node, rank)]
+    read = {*fusion.outputs, *(t for node in own for t in node.inputs + node.outputs)}
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
+        if node.outputs and read.isdisjoint(node.outputs):  # most of a pipeline is other stages'
+            return node.outputs
         with Builder() as draft:
             local = _local(node, rank, inputs)
         if isinstance(local, Op):
@@ -47,9 +51,15 @@ def local_shape(sharding: Sharding, rank: int) -> tuple[int, ...]:
     return sharding.local_shape(rank) if sharding.holds(rank) else (0,)
 
 
+def _is_elsewhere(node: Node, rank: int) -> bool:
+    if isinstance(node.op, Move):
+        return not any(tensor.placed.holds(rank) for tensor in node.inputs + node.outputs)
+    return not node.outputs[0].placed.holds(rank)
+
+
 def _local(node: Node, rank: int, inputs: Sequence[Tensor]) -> Op | Sequence[Tensor]:
     """As `Op.local`, and also for a rank whose parts are empty."""
-    if not isinstance(node.op, Move) and not node.outputs[0].placed.holds(rank):
+    if _is_elsewhere(node, rank):
         return [absent(tensor.dtype) for tensor in node.outputs]
     if not node.op.fills_empty:
         shapes = [tensor.placed.local_shape(rank) for tensor in node.outputs]
