@@ -198,7 +198,7 @@ class _Run(Simulator):
         while self.ready or prefetches:
             while prefetches and (
                 roles.depth[prefetches[0]] <= depth + 1
-                or (roles.latest[prefetches[0]] <= depth and self._is_link_idle())
+                or (roles.latest[prefetches[0]] <= depth and 0 < self.link <= self.now)
                 or prefetches[0].position <= self.lead.turn
                 or not self.ready
             ):
@@ -210,14 +210,6 @@ class _Run(Simulator):
             last = task if task.kind is Kind.COLLECTIVE else last
         if last and (stall := self.wait(self.link)):
             self.stalls[last] += stall
-
-    def _is_link_idle(self) -> bool:
-        """Whether nothing travels, and nothing is about to."""
-        earliest = (self.tasks[i] for i in self.queue[:_CONSIDERED])
-        return self.link <= self.now and not any(
-            task.kind is Kind.COLLECTIVE or (task in self.roles.feeders and not task.needs)
-            for task in earliest
-        )
 
     def _offer(self, task: Task, time: float) -> None:
         self.ready[task] = time

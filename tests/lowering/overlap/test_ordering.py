@@ -169,3 +169,19 @@ def test_the_checker_sees_a_transfer_that_starts_before_its_operand_is_written()
     i = next(i for i, step in enumerate(steps) if isinstance(step, Start))
     steps[i - 1 : i + 1] = steps[i], steps[i - 1]
     assert hazards(steps) == [f"step {i} races with the transfer of step {i - 1}"]
+
+
+def test_a_long_gather_starts_several_products_ahead():
+    mesh, width = mesh_of(8), 4096
+
+    def network(x, weights):
+        for weight in weights:
+            x = ops.relu(ops.linear(x, weight))
+        return x
+
+    shapes = [(width, width)] * 12 + [(16 * width, width)]
+    weights = [ArraySpec(shape, BF16, mesh, (Stored("x"), None)) for shape in shapes]
+    x = ArraySpec((8 * 16384, width), BF16, mesh, ("x", None))
+    plan = fuser.jit(network).plan(x, weights, backend="cpu")
+    waits = [span.end - span.start for span in plan.timeline if isinstance(span.step, Wait)]
+    assert len(waits) == 13 and not any(waits[1:])
