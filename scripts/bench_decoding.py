@@ -9,18 +9,14 @@ import argparse
 from dataclasses import replace
 
 import numpy as np
-from bench_llama import BF16, SIZES, our_decoding
+from bench_llama import BF16, SIZES, our_decoding, random_weights
 
 import fuser_dist as fuser
 from fuser_dist import models
 from fuser_dist.frontend.timing import emulate_links
 from fuser_dist.ir.target import choosing_peer
-from fuser_dist.models.block import random_like
 
 RANKS = 8
-LLAMA_8B = replace(
-    SIZES["1b"], hidden_size=4096, intermediate_size=14336, tie_word_embeddings=False
-)
 WAYS = {"separate": (False, True), "one shot": (True, True), "left out": (False, False)}
 
 
@@ -29,10 +25,7 @@ def measure(model, batch, peer, has_links, options):
     with choosing_peer(peer), fuser.testing.as_rank(0, RANKS):
         if has_links:
             emulate_links()
-        weights = {
-            name: random_like(spec, seed, mean=float(len(spec.shape) == 1), deviation=0.02)
-            for seed, (name, spec) in enumerate(model.abstract_weights(mesh, BF16).items())
-        }
+        weights = random_weights(model, BF16, mesh)
         cache = models.new_cache(model, weights, batch, options.cache_length)
         tokens = fuser.shard(np.arange(batch)[:, None], mesh)
         step = our_decoding(model, weights, cache, tokens, options.cache_length - 1)
@@ -48,7 +41,7 @@ def main():
     add("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     add("--runs", type=int, default=20)
     options = parser.parse_args()
-    model = replace(LLAMA_8B, num_hidden_layers=options.layers)
+    model = replace(SIZES["8b"], num_hidden_layers=options.layers)
     for batch in options.batch:
         for way in options.ways:
             timing = measure(model, batch, *WAYS[way], options)

@@ -81,7 +81,7 @@ def _in_meetings(steps):
         marked = [i for i, s in enumerate(work) if isinstance(s, Start) and s.transfer.meeting]
         meetings = [(i, s.meeting) for i, s in enumerate(work) if getattr(s, "meeting", None)]
         made = [(i + (1 if own.order == "after" else -1), own[:3]) for i, own in meetings]
-        if made != [(i, (work[i].transfer, *work[i].places)) for i in marked]:
+        if made != [(i, (work[i].transfer, work[i].reads[0], *work[i].writes)) for i in marked]:
             found.append("not each transfer through peer memory has its kernel")
     return found
 

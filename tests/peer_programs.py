@@ -37,6 +37,35 @@ def layer_inputs(mesh, rows, hidden, inner, spec):
     return whole, [fuser.shard(a.astype(BF16), mesh, s) for a, s in zip(whole, specs, strict=True)]
 
 
+def experts_and_gradients(x, gates, weights, ids):
+    def loss(x, gates, weights):
+        y = ops.experts(lambda rows, w: rows * w, x, ids, gates, weights)
+        return ops.sum(y * x), y
+
+    grads, y = fuser.grad(loss, (0, 1, 2), has_aux=True)(x, gates, weights)
+    return y, *grads
+
+
+def check_experts(mesh, tokens, width, calls):
+    """On new routes in each call. Gives the plan."""
+    step, count = fuser.jit(experts_and_gradients), 2 * mesh.extent("x")
+    for seed in range(calls):
+        x, gates, weights = (signs(s, seed) for s in [(tokens, width), (tokens, 2), (count, width)])
+        ids = np.random.default_rng(seed).integers(-1, count, (tokens, 2))
+        specs = *[(mesh.axes, None)] * 2, ("x", None), (mesh.axes, None)
+        given = *(a.astype(np.float32) for a in (x, gates, weights)), ids
+        placed = [fuser.shard(a, mesh, spec) for a, spec in zip(given, specs, strict=True)]
+        with through_peers():
+            results, plan = step(*placed), step.plan(*placed)
+        own, of_weights = weights[ids] * (ids >= 0)[..., None], np.zeros((count + 1, width))
+        y = x * (own * gates[..., None]).sum(1)
+        np.add.at(of_weights, ids, gates[..., None] * (x * x)[:, None])
+        wanted = y, 2 * y, (own * (x * x)[:, None]).sum(-1), of_weights[:-1]
+        for got, right in zip(results, wanted, strict=True):
+            np.testing.assert_array_equal(got.gather(), right)
+    return plan
+
+
 def assert_own_part(array, wanted):
     """Bit for bit, and without asking the other ranks."""
     parts = [wanted[slices].ravel() for slices in array.local_slices] or [[]]

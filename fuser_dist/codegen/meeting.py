@@ -90,16 +90,27 @@ class Errand(NamedTuple):
         return f"const {kind} meeting = {{{', '.join(names)}}};"
 
 
-def alone(errand: Errand, target: Target) -> Launch:
-    """For a rank that has no product to carry the transfer. All its warps are couriers."""
-    declarations, arguments = zip(*errand.parameters(errand.whole_bytes, 0), strict=True)
+def alone(errand: Errand, target: Target, mask_offset: int | None = None) -> Launch:
+    """The kernel of a rank that has no product to carry it. All its warps are couriers.
+
+    With a `mask_offset`, its second place marks the rows that travel.
+    """
+    parameters, headers, call = (
+        errand.parameters(errand.whole_bytes, 0),
+        [*HEADERS],
+        "meeting.carry(",
+    )
+    if mask_offset is not None:
+        parameters.append(("const bool* mask", Pointer(1, mask_offset)))
+        headers, call = [*HEADERS, "routed"], "carry_rows(meeting, mask, "
+    declarations, arguments = zip(*parameters, strict=True)
     name, threads = "meeting_kernel", 32 * _WARPS
     lines = [
-        *map(header, ("device", "packs", *HEADERS)),
+        *map(header, ("device", "packs", *headers)),
         f'extern "C" __global__ void __launch_bounds__({threads}, 1) {name}(',
         "    " + ",\n    ".join(declarations) + ") {",
         f"  {errand.declaration}",
-        f"  meeting.carry(threadIdx.x / 32 * gridDim.x + blockIdx.x, gridDim.x * {_WARPS});",
+        f"  {call}threadIdx.x / 32 * gridDim.x + blockIdx.x, gridDim.x * {_WARPS});",
         f"  meeting.leave(gridDim.x * {_WARPS});",
         "}\n",
     ]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 MOST_PEERS = 8  # in one group, this rank included
 MOST_SEATS = 64  # ranks of one node
 ONE_SHOT = "one shot"  # the `meeting` of an all-reduce that goes through the mailboxes
+ROUTED = "routed"  # and of a transfer whose second operand marks the rows that travel
 CONTROL_BYTES = 2 << 20  # at the start of the arena: flags and counters, which start as zeros
 
 

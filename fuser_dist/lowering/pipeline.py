@@ -42,6 +42,7 @@ from fuser_dist.lowering.microbatches.sections import Sectioned, cut_into_sectio
 from fuser_dist.lowering.overlap import choices
 from fuser_dist.lowering.overlap.chunks import unchunked
 from fuser_dist.lowering.overlap.one_shots import choose_one_shots
+from fuser_dist.lowering.overlap.routed import find_routed, keep_routed_that_gain
 from fuser_dist.lowering.spmd.merged_sums import merge_sums
 from fuser_dist.lowering.spmd.partition import partition
 from fuser_dist.lowering.spmd.reshard import reshard
@@ -112,7 +113,7 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
         {
             "simplify": simplify,
             "reshard": partial(reshard, rates=rates, chunks=None if overlap is True else overlap),
-            "sums": lambda own: widen_sums(merge_sums(own)),
+            "sums": lambda own: find_routed(widen_sums(merge_sums(own)), rates),
             "means": take_means_early,
             "partition": partition,
             "accumulate": partial(accumulate, late=cotangents),
@@ -129,7 +130,9 @@ def _by_section(fusion: Fusion, rates: Rates, overlap: bool | int) -> Fusion:
         return choices.overlap(own, rates, chunks) if overlap else choices.without_streams(own)
 
     if not has_loops(fusion):
-        return choose_one_shots(run(fusion, rates), rates, bool(overlap))
+        return choose_one_shots(
+            run(keep_routed_that_gain(fusion, rates), rates), rates, bool(overlap)
+        )
     rates = replace(rates, peer=False)  # a handover may be in flight at any time
     program = cut_into_sections(fusion)
     program = program.with_sections(lambda s: s._replace(fusion=run(s.fusion, rates)))

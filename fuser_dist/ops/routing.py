@@ -9,6 +9,7 @@ room for the worst case, and nothing waits for a count.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ import numpy as np
 from fuser_dist.ir.dtypes import INT32, INT64, UINT8, DType
 from fuser_dist.ir.factors import Rule, Shape, dims
 from fuser_dist.ir.library import LibraryOp
-from fuser_dist.ir.nodes import Op, Shard, Tensor, Type
-from fuser_dist.ir.target import Rates
+from fuser_dist.ir.nodes import Node, Op, Shard, Tensor, Type
+from fuser_dist.ir.target import Rates, current_rates
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.ops import reduction
 from fuser_dist.ops.creation import iota
@@ -25,7 +26,7 @@ from fuser_dist.ops.elementwise import where
 from fuser_dist.ops.grouped import GroupedContract
 from fuser_dist.ops.indexing import gather
 from fuser_dist.ops.placement import reshard
-from fuser_dist.ops.pointwise import astype, stop_gradient, with_gradient
+from fuser_dist.ops.pointwise import Copy, astype, stop_gradient, with_gradient
 from fuser_dist.ops.shape import reshape
 from fuser_dist.ops.slicing import pad, stack
 from fuser_dist.ops.sorting import argsort, cumulative_sum
@@ -106,6 +107,29 @@ class RoutedContract(LibraryOp):
 
 
 @dataclass(frozen=True)
+class RoutedRows(Copy):
+    """Its first operand, of [blocks, homes or 1, length, ...].
+
+    The second is a mask of [blocks, homes, length], which marks the tokens of each home. What a
+    home has of the other tokens is zero, or is never used.
+    """
+
+    axis: str  # of the mesh, along which the homes lie
+    share: float  # of the tokens, that a home expects
+
+    def rule(self, *shapes: Shape) -> Rule:
+        own, extents = dims(*range(len(shapes[0]))), dict[Any, int](enumerate(shapes[0]))
+        operands, whole = (own, dims(0, "homes", 2)), frozenset(["homes", 2])
+        return Rule(operands, (own,), extents | {"homes": shapes[1][1]}, whole=whole)
+
+    def linear_in(self, node: Node) -> tuple[int, ...]:
+        return ()
+
+    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
+        return [cotangents[0], None]
+
+
+@dataclass(frozen=True)
 class Placement:
     """The mesh axes that cut the tokens into blocks, and those that cut the experts into homes."""
 
@@ -133,6 +157,11 @@ class Routing:
         pairs = reshape(self.in_blocks(astype(ids, INT32) + 1) - 1, (self.blocks, 1, -1))
         at_home = pairs - astype(iota((1, self.homes, 1), 1), INT32) * self.own
         is_here = (at_home >= 0) & (at_home < self.own)
+        self._mask: TensorView | None = None
+        if current_rates().peer and len(placement.of_homes) == 1 and self.homes > 1:
+            homes = reshape(pairs, (self.blocks, 1, self.length, self.k)) // self.own
+            mask = reduction.any(homes == astype(iota((1, self.homes, 1, 1), 1), INT32), -1)
+            self._mask = placement.pinned(mask, by_home=False)
         keys = placement.pinned(where(is_here, at_home, self.own), by_home=True)
         order = argsort(astype(keys, UINT8) if self.own < 256 else keys)  # a byte takes one pass
         self.expert_of_row = gather(keys, order[..., : self.rows], 2)
@@ -157,6 +186,13 @@ class Routing:
         # The gradient is not pinned, so it is summed straight into the tokens' own cuts.
         return with_gradient(self.placement.pinned(stop_gradient(x), False), [x], lambda g: [g])
 
+    def _routed(self, x: TensorView) -> TensorView:
+        """Says which of its tokens need to travel, if peer memory could make use of that."""
+        if self._mask is None:
+            return x
+        op = RoutedRows(*self.placement.of_homes, 1 - (1 - 1 / self.homes) ** self.k)
+        return apply(op, x, self._mask)
+
     def _by_pair(self, rows: TensorView) -> TensorView:
         """[blocks, homes, length, k, n], with zeros for the pairs of other homes."""
         pairs = gather(rows, self.row_of_pair[..., None], 2)
@@ -165,8 +201,10 @@ class Routing:
     def dispatch(self, x: TensorView) -> TensorView:
         """[tokens, n] to [all rows, n]. A row has one pair, so no gradient here needs a scatter."""
         blocked = self.in_blocks(x)
-        rows = gather(stop_gradient(blocked), self.pair_of_row[..., None] // self.k, 2)
-        rows = with_gradient(rows, [blocked], lambda g: [_summed(self._by_pair(g))])
+        rows = gather(
+            self._routed(stop_gradient(blocked)), self.pair_of_row[..., None] // self.k, 2
+        )
+        rows = with_gradient(rows, [blocked], lambda g: [_summed(self._routed(self._by_pair(g)))])
         return reshape(self.placement.pinned(rows, by_home=True), (-1, x.shape[1]))
 
     def combine(self, results: TensorView, gates: TensorView) -> TensorView:
@@ -180,7 +218,13 @@ class Routing:
         pairs = with_gradient(self._by_pair(stop_gradient(rows)), [rows], to_rows)
         is_here = reshape(self.row_of_pair >= 0, (*lead, self.length, self.k))
         weighed = pairs * where(is_here, self.in_blocks(gates), 0)[..., None]
-        return reshape(_summed(weighed), (-1, width))[: self.tokens]
+        total = _summed(self._routed(weighed))
+        if self._mask is not None:
+            pinned = partial(self.placement.pinned, by_home=False)
+            total = with_gradient(
+                stop_gradient(total), [total], lambda g: [self._routed(pinned(g))]
+            )
+        return reshape(total, (-1, width))[: self.tokens]
 
     def _by_home(self, stacked: TensorView) -> TensorView:
         """[experts, ...] as [homes, own, ...]."""

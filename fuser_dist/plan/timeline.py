@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuser_dist.codegen.peers import ONE_SHOT
+from fuser_dist.codegen.peers import ONE_SHOT, ROUTED
 from fuser_dist.ir.nodes import Kind
 from fuser_dist.ir.target import Rates
 from fuser_dist.plan.buffers import Place
@@ -47,7 +47,7 @@ def sent_bytes(start: Start, rank: int) -> int:
         return moved_bytes(start.reads)
     if routine in ("broadcast", "reduce"):
         return transfer_bytes(start) * (rank != group[-1 if routine == "broadcast" else 0])
-    return round(transfer_bytes(start) * bus_share(routine, len(group)))
+    return round(transfer_bytes(start) * start.transfer.share * bus_share(routine, len(group)))
 
 
 def transfer_seconds(transfer: Transfer, nbytes: int, rates: Rates) -> float:
@@ -73,9 +73,12 @@ def step_seconds(kernel: Kernel, rates: Rates, previous: Step | None = None) -> 
 
 
 def _with_meeting(kernel: Kernel, meeting: Meeting, seconds: float, rates: Rates) -> float:
-    link = transfer_seconds(meeting.transfer, meeting.transfer.whole_bytes, rates)
+    nbytes = round(meeting.transfer.whole_bytes * meeting.transfer.share)
+    link = transfer_seconds(meeting.transfer, nbytes, rates)
     if meeting.transfer.meeting == ONE_SHOT:
         return link + seconds
+    if meeting.transfer.meeting == ROUTED:
+        seconds = 0.0  # it touches few of its buffers' rows
     node = kernel.nodes[0]
     extents = (*node.outputs[0].shape, node.inputs[0].shape[2]) if kernel.call else ()
     return meeting_seconds(meeting.order, extents, seconds, link, rates)

@@ -30,6 +30,7 @@ class Transfer(Op):
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
     meeting: str = field(default="", repr=False)  # as `Collective.meeting`
+    share: float = field(default=1.0, repr=False)  # of its rows, that are expected to travel
     origin: Node | None = field(default=None, repr=False, compare=False)  # in the global program
 
     @property

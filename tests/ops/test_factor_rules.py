@@ -27,6 +27,7 @@ from fuser_dist.ops.creation import Table
 from fuser_dist.ops.elementwise import OrderKey
 from fuser_dist.ops.pointwise import Marker
 from fuser_dist.ops.reduction import UFUNCS
+from fuser_dist.ops.routing import RoutedRows
 from fuser_dist.ops.runs import LastPositions, RunTotals
 from fuser_dist.ops.tensor_view import apply
 from tests.ops.programs import Program
@@ -50,6 +51,7 @@ OTHERS = [
     lambda x, y, i: ops.linear(x, y, precision="fp8"),
     lambda x, y, i: ops.grouped_mm(y, x, ops.arange(2, 6, 3), precision="fp8"),
     lambda x, y, i: apply(OrderKey(), x),
+    lambda x, y, i: apply(RoutedRows("x", 0.5), x, i > 2),
     lambda x, y, i: ops.gelu(x, "tanh"),
     lambda x, y, i: ops.dynamic_update_slice(y, y[:3, :4], (1, 2)),
     lambda x, y, i: ops.conv(x, x[:, :, :3], stride=2, padding=1),

@@ -23,8 +23,8 @@ DEVICE void release_count(unsigned* counter) { strong(PTX(release_count), counte
 DEVICE unsigned acquire_count(const unsigned* counter) { return strong(PTX(acquire_count), (void*)counter, 4); }
 
 // It must be ordered like an ordinary load, or it could give old data.
-DEVICE void load_from_peer(unsigned (&words)[4], const void* from) {
-  for (int i = 0; i < 4; ++i) words[i] = ((const volatile unsigned*)from)[i];
+DEVICE void load_from_peer(unsigned (&words)[4], const void* from, bool wanted = true) {
+  for (int i = 0; wanted && i < 4; ++i) words[i] = ((const volatile unsigned*)from)[i];
 }
 
 struct alignas(16) Letter { unsigned long long words[2]; };

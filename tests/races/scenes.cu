@@ -19,7 +19,7 @@ struct Scene {
   }
 
   // With `product`, the source of a sum is written, or the result of a gather read, in the meeting.
-  template <Routine ROUTINE> METHOD void meet(bool product, bool staged) const {
+  template <Routine ROUTINE> METHOD void meet(bool product, bool staged, bool routed = false) const {
     constexpr bool GATHERS = ROUTINE == ALLGATHER;
     float *const source = at(staged ? SOURCE_START : WINDOW_START), *const result = at(RESULT_START);
     const auto check = [&](int i) {
@@ -36,7 +36,11 @@ struct Scene {
     const Meeting<float, ROUTINE, RANKS, 4 * ROW, 2 * ROW, WINDOW_START> meeting = {
         group, (char*)source, (char*)result, 4 * WHOLE, 4 * PART, PART_ROWS, BAND, 2, 2, product && !GATHERS ? RANKS * PART_ROWS : 0};
     const uint32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    if (warp) meeting.carry((warp - 1) * BLOCKS + blockIdx.x, BLOCKS * (THREADS / 32 - 1));
+    const uint32 courier = (warp - 1) * BLOCKS + blockIdx.x, couriers = BLOCKS * (THREADS / 32 - 1);
+    static bool all_rows[RANKS * RANKS * PART_ROWS];
+    __builtin_memset(all_rows, 1, sizeof all_rows);
+    if (warp && routed) carry_rows(meeting, all_rows, courier, couriers);
+    if (warp && !routed) meeting.carry(courier, couriers);
     // Tiles of 6 rows by half a row, so that a piece needs tiles of both blocks.
     for (int tile = blockIdx.x; product && !warp && tile < RANKS * PART_ROWS / 6 * 2; tile += BLOCKS) {
       const int top = tile % (RANKS * PART_ROWS / 6) * 6, left = tile / (RANKS * PART_ROWS / 6) * ROW / 2;
@@ -69,8 +73,8 @@ bool run_kernel(const char* name, int rank, int number) {
   const auto has = [&](const char* word) { return __builtin_strstr(name, word) != nullptr; };
   if (scene.round == (has("one shot") ? 8 : 3)) return false;
   if (has("one shot")) scene.shoot();
-  if (has("allgather")) scene.meet<ALLGATHER>(has("product"), has("staged"));
-  if (has("reduce_scatter")) scene.meet<REDUCE_SCATTER>(has("product"), has("staged"));
+  if (has("allgather")) scene.meet<ALLGATHER>(has("product"), has("staged"), has("routed"));
+  if (has("reduce_scatter")) scene.meet<REDUCE_SCATTER>(has("product"), has("staged"), has("routed"));
   if (has("allreduce")) scene.meet<ALLREDUCE>(has("product"), has("staged"));
   return true;
 }

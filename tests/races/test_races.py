@@ -20,6 +20,11 @@ MEETINGS = [
     for routine in ("allreduce", "allgather", "reduce_scatter")
     for how in ("product", "staged", "alone")
 ]
+SCENES = {
+    "meeting": MEETINGS,
+    "routed": ["allgather routed staged", "reduce_scatter routed"],
+    "mailbox": ["one shot"],
+}
 # What can be taken out of a line, and how. `pace` only emulates links.
 REMOVABLE = {
     r"\b(?=(wait_until\((?!.*clock_ns)|release_to_peers\(|release_count\())": "if (KEPT({})) ",
@@ -61,7 +66,7 @@ def program():
         own["instructions.h"],
         *map(header, ("device", "packs", "math", "peers")),
         LAYOUT,
-        *(with_switches(name)[0].replace("RANKS", "MEMBERS") for name in ("meeting", "mailbox")),
+        *(with_switches(name)[0].replace("RANKS", "MEMBERS") for name in SCENES),
         own["scenes.cu"],
     ]
     hooks = "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"
@@ -80,14 +85,14 @@ def is_noticed(change, scenes):
     return any(fault(scene, seed, change) for seed in range(4) for scene in scenes)
 
 
-@pytest.mark.parametrize("scene", [*MEETINGS, "one shot"])
+@pytest.mark.parametrize("scene", [scene for own in SCENES.values() for scene in own])
 def test_nothing_races(scene):
     assert not fault(scene, 0) + fault(scene, 1)
 
 
-@pytest.mark.parametrize("line", with_switches("meeting")[1] + with_switches("mailbox")[1])
+@pytest.mark.parametrize("line", [line for name in SCENES for line in with_switches(name)[1]])
 def test_each_wait_and_release_is_missed(line):
-    assert is_noticed(f"{line}=", ["one shot"] if "mailbox" in line else MEETINGS)
+    assert is_noticed(f"{line}=", SCENES[line.partition(".")[0]])
 
 
 @pytest.mark.parametrize("name", WEAKER)

@@ -7,11 +7,18 @@ import pytest
 
 import fuser_dist as fuser
 from fuser_dist import ops
-from fuser_dist.codegen.peers import ONE_SHOT
+from fuser_dist.codegen.peers import ONE_SHOT, ROUTED
 from fuser_dist.frontend.peer_trial import try_peer_memory
 from fuser_dist.frontend.session import current_session
 from fuser_dist.ir.target import changed_rates
-from tests.peer_programs import assert_own_part, layer, layer_inputs, meetings, through_peers
+from tests.peer_programs import (
+    assert_own_part,
+    check_experts,
+    layer,
+    layer_inputs,
+    meetings,
+    through_peers,
+)
 from tests.support import BACKEND, BF16, assert_close, host, mesh_of
 
 pytestmark = pytest.mark.mpi(min_size=2)
@@ -115,6 +122,13 @@ def test_groups_of_two_mesh_axes_take_turns():
         for _ in range(3):
             got = compiled(placed)
     np.testing.assert_array_equal(got.gather(), centred(x, np))
+
+
+@pytest.mark.parametrize(("tokens", "routed"), [(40, 4), (0, 0)], ids=["even", "uneven"])
+def test_experts_send_only_their_routed_rows(tokens, routed):
+    size = fuser.world().size
+    plan = check_experts(mesh_of(size), tokens * size or size + 1, 1100, calls=3)
+    assert meetings(plan).count(ROUTED) == routed
 
 
 @pytest.mark.gpu

@@ -202,8 +202,7 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
     }
   }
 
-  // All that one of the kernel's couriers does. There are two at least. The last one to finish keeps
-  // the kernel alive, and so the window as it is, until all members have read it.
+  // All that one of the kernel's couriers does. There are two at least.
   METHOD void carry(uint32 courier, uint32 couriers) const {
     const uint64 own_epoch = lane() < RANKS ? epoch(lane()) : 0;
     enter(courier, couriers);
@@ -211,6 +210,11 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
     else if constexpr (ROUTINE == REDUCE_SCATTER) sum(courier, couriers, own_epoch);
     else if (courier % 2) collect(courier / 2, couriers / 2, own_epoch);
     else sum(courier / 2, (couriers + 1) / 2, own_epoch);
+    finish(couriers, own_epoch);
+  }
+
+  // The last courier keeps the kernel alive, and so the window as it is, until all have read it.
+  METHOD void finish(uint32 couriers, uint64 own_epoch) const {
     if (!is_last(&control().finished, couriers)) return;
     release_to_peers();
     if (lane() < RANKS) signal(DONE, lane(), 0);

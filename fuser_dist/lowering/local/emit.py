@@ -51,7 +51,8 @@ def schedule_kernels(steps: Sequence[Kernel | Start], target: Target) -> list[Ke
         elif isinstance(step.work, Segment):
             scheduled += _schedule_segment(step, step.work, target)
         elif step.meeting:
-            scheduled.append(replace(step, launch=alone(step.meeting.errand, target)))
+            masks = [place.layout.offset for place in step.reads[1:]]
+            scheduled.append(replace(step, launch=alone(step.meeting.errand, target, *masks)))
         else:
             scheduled += _schedule_call(step, step.work, target)
     return scheduled

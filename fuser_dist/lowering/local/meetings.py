@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fuser_dist.codegen.acceptance import Refusal
 from fuser_dist.codegen.generate import matmul_choice
-from fuser_dist.codegen.peers import WINDOW
+from fuser_dist.codegen.peers import ROUTED, WINDOW
 from fuser_dist.codegen.problem import Problem
 from fuser_dist.codegen.product_op import ProductOp
 from fuser_dist.codegen.schedulers.matmul_form import Form
@@ -23,7 +23,7 @@ from fuser_dist.lowering.local.products import Work, generated_alone, product_se
 from fuser_dist.plan.buffers import PEER_SLOT, Buffer, Place, Role
 from fuser_dist.plan.steps import Kernel, Meeting, Start
 
-_ORDERS = ("before", "beside", "after")
+_ORDERS = ("before", "beside", "after", ROUTED)
 
 
 def hold_meetings(steps: Sequence[Work], target: Target) -> list[Work]:
@@ -63,6 +63,8 @@ class _Meetings:
     def _join(self, start: Start, i: int) -> None:
         """The product or the transfer moves across the steps that lie between them."""
         steps, order = self.steps, start.transfer.meeting
+        if order == ROUTED:
+            raise Refusal("only the routed rows travel")
         source, result = start.places
         for j in (
             range(i - 1, self.free_from - 1, -1) if order == "after" else range(i + 1, len(steps))
@@ -84,7 +86,7 @@ class _Meetings:
         self, first: int, last: int, between: list[Work], kernel: Kernel, start: Start, order: str
     ) -> None:
         """Replaces the steps from `first` to `last`. A `Refusal` changes nothing."""
-        source, result = start.places
+        source, result = start.reads[0], start.writes[0]
         stays = self._can_lie_in_window(source, start, last)
         window = source if stays else Place.new(Layout.dense(source.layout.shape), source.dtype)
         meeting = Meeting(start.transfer, source, result, window, order)
@@ -165,7 +167,7 @@ def _read_by_epilogue(kernel: Kernel) -> list[list[int]]:
 
 
 def _alone(start: Start, why: str) -> Kernel:
-    (source,), transfer = start.reads, start.transfer
+    source, transfer = start.reads[0], start.transfer
     operand = Tensor(source.layout.shape, source.dtype)
     node = Node(transfer, (operand,), start.line, Scope(), transfer.infer(operand))
     return Kernel("meeting", node, start.reads, start.writes, reasons=(f"alone, since {why}",))

@@ -160,7 +160,7 @@ def _in_place_transfers(steps: Sequence[Step], rank: int) -> dict[Buffer, tuple[
     hosts: dict[Buffer, tuple[Buffer, int]] = {}
     for start in starts:
         routine = start.transfer.routine
-        if routine not in ("allreduce", "allgather"):
+        if routine not in ("allreduce", "allgather") or len(start.reads) > 1:
             continue
         source, result = (place.buffer for place in start.places)
         fills = all(p.buffer.nbytes == p.nbytes for p in start.places)

@@ -10,6 +10,7 @@ from fuser_dist.lowering.local.layouts import BARRIERS
 from fuser_dist.lowering.overlap.buckets import Bucket
 from fuser_dist.lowering.overlap.chunks import Chunk
 from fuser_dist.lowering.spmd.moves import Communicating
+from fuser_dist.lowering.spmd.routed import RoutedCollective
 
 _FULL = 8  # times the size of the largest member
 _MOST_HELD = 1 << 25  # bytes of temporaries that stay alive while their readers wait for a bucket
@@ -38,7 +39,7 @@ def _members(fusion: Fusion, small: float, urgent: bool) -> Members:
         node: op
         for node in fusion.nodes
         if isinstance(op := node.op, Communicating)
-        and not isinstance(op, Bucket | Chunk)
+        and not isinstance(op, Bucket | Chunk | RoutedCollective)
         and op.nbytes(node.inputs[0].dtype) <= small
         and not (urgent and op.source.mesh != op.target.mesh)  # it would stall a pipeline's stages
     }
