@@ -190,7 +190,7 @@ class Routing:
         """Says which of its tokens need to travel, if peer memory could make use of that."""
         if self._mask is None:
             return x
-        op = RoutedRows(*self.placement.of_homes, 1 - (1 - 1 / self.homes) ** self.k)
+        op = RoutedRows(self.placement.of_homes[0], 1 - (1 - 1 / self.homes) ** self.k)
         return apply(op, x, self._mask)
 
     def _by_pair(self, rows: TensorView) -> TensorView:

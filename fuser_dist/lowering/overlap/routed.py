@@ -33,7 +33,7 @@ def find_routed(fusion: Fusion, rates: Rates) -> Fusion:
             return None
         made = RoutedCollective.of(op, x, mark.inputs[1], said.share)
         operands, sharding = (rewriter.new[x], rewriter.new[mark.inputs[1]]), op.target
-        return made and rewriter.emit(made, *operands, shardings=[sharding])[0]
+        return rewriter.emit(made, *operands, shardings=[sharding])[0] if made else None
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
         if isinstance(node.op, RoutedRows):  # the gather moves down here, where its mask is known
@@ -41,7 +41,7 @@ def find_routed(fusion: Fusion, rates: Rates) -> Fusion:
             is_private = all(
                 len(users[t]) == 1 and t not in fusion.outputs for t in (*views, first)
             )
-            gather = first.node if first.node and first.op.name == "allgather" else None
+            gather = first.node if first.node and first.node.op.name == "allgather" else None
             if not (gather and is_private and (rows := routed(gather, node))):
                 return inputs[:1]
             for view in reversed(views):
