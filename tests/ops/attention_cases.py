@@ -12,7 +12,7 @@ import torch
 
 import fuser_dist as fuser
 from fuser_dist import ops
-from fuser_dist.lowering.spmd import sharing_out
+from fuser_dist.lowering.spmd import shares, sharing_out
 from fuser_dist.ops import attention_blocks
 from fuser_dist.testing import run_ranks
 from tests.placing import random_cut, random_mesh, random_spec
@@ -189,6 +189,9 @@ def vary_the_plan(patch, seed):
         return random.Random(seed).choice([None, *choice.candidates((1, 2, 3))])
 
     patch.setattr(sharing_out.Choice, "best", drawn)
+    if seed % 3:
+        patch.setattr(shares, "TILE", 2)
+        patch.setattr(shares, "TILES_TO_PAD", 1)
     if seed % 2:
         for name, value in (
             ("SCORES_OF_ARRAYS", 1),

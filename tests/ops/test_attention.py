@@ -38,6 +38,13 @@ def test_random_cases_on_tensor_cores(seed, monkeypatch):
     Case(seed, HALVES, [(1,), (2,)], 400 if BACKEND == "cuda" else 40, (16, 64, 72)).check()
 
 
+def test_a_random_case_in_blocks_of_generated_kernels(monkeypatch):
+    if BACKEND == "cpu":
+        emulate(monkeypatch)
+    vary_the_plan(monkeypatch, 53)
+    Case(53, [np.float32], [(1,)], longest=40).check()
+
+
 def packed(q, k, v, documents):
     return ops.attention(
         q, k, v, True, mask=documents[:, None, :, None] == documents[:, None, None]
@@ -61,7 +68,8 @@ def llama(tokens, dtype):
     return [ArraySpec((1, heads, tokens, 128), dtype, mesh_of(1)) for heads in (32, 8, 8)]
 
 
-def test_packed_documents_of_32k_tokens_take_little_memory():
+def test_packed_documents_of_32k_tokens_take_little_memory(monkeypatch):
+    monkeypatch.setenv("FUSER_DIST_ATTENTION", "auto")
     documents = ArraySpec((1, 32768), np.int32, mesh_of(1))
     plan = with_gradients(packed).plan(*llama(32768, BF16), documents, backend="cuda")
     assert plan.peak_bytes < 2.5 * GIB

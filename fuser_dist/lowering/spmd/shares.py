@@ -19,7 +19,7 @@ from fuser_dist.ops.slicing import narrow, pad_axis
 from fuser_dist.ops.tensor_view import TensorView
 
 TILE = 128  # rows. Kernels skip whole tiles, so a stripe keeps this many neighbours together.
-_TILES_TO_PAD = 8  # with this many in a stripe, padding it to whole tiles costs little
+TILES_TO_PAD = 8  # with this many in a stripe, padding it to whole tiles costs little
 
 
 class Travel(Enum):
@@ -82,7 +82,7 @@ class Side(NamedTuple):
     def piece(self) -> int:
         """The rows of one rank that are in one chunk and stripe."""
         rows = -(-self.source.largest_shape()[2] // (self.chunks * self.stripes))
-        pads = self.stripes * self.chunks > 1 and rows >= _TILES_TO_PAD * TILE
+        pads = self.stripes * self.chunks > 1 and rows >= TILES_TO_PAD * TILE
         return rows + -rows % TILE * pads
 
     @property
