@@ -68,6 +68,20 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options:
     return decomposition_table[aten.linspace.default](start, end, steps, dtype=dtype, **options)
 
 
+def _solve_triangular(
+    a: Any, b: Any, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Any:
+    """By the inverse, whose blocks on the diagonal double in size with each pair of products."""
+    at = torch.arange(a.shape[-1], device=a.device)
+    apart, a = at[:, None] ^ at, a.triu() if upper else a.tril()
+    inverse = (apart == 0).to(a.dtype)
+    if not unitriangular:
+        inverse = inverse / a.diagonal(0, -2, -1)[..., None]
+    for level in range(max(len(at) - 1, 1).bit_length()):
+        inverse = inverse - inverse @ torch.where(apart >> level == 1, a, 0) @ inverse
+    return inverse @ b if left else b @ inverse
+
+
 def _lstm(*arguments: Any) -> Any:
     enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)  # or each layer becomes one opaque op
@@ -100,6 +114,7 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.fmin.default: lambda a, b: torch.where((a <= b) | b.isnan(), a, b),
     aten.index_fill.int_Tensor: _index_fill,
     **{getattr(aten.linspace, name): _linspace for name in aten.linspace if "out" not in name},
+    aten.linalg_solve_triangular.default: _solve_triangular,
     aten.lstm.input: _lstm,
     aten.repeat_interleave.Tensor: _repeat_interleave,
     aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
