@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fuser_dist.codegen.peers import MOST_PEERS, WINDOW
+from fuser_dist.codegen.schedulers.matmul_form import WIDEST
 from fuser_dist.ir.dtypes import FLOAT32, HALVES
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.fusion import Fusion, current_builder, rewrite
@@ -134,8 +135,10 @@ def _can_carry(task: Task, rates: Rates) -> bool:
         return False
     if may_have_replicas(node.outputs[0]):  # a rank that kept the library's could round otherwise
         return False
-    arithmetic = arithmetic_seconds(node, [t.placed.largest_shape() for t in node.inputs], rates)
-    return rates.forces_peer or arithmetic > _LEAST_ARITHMETIC * task.seconds
+    shapes = [tensor.placed.largest_shape() for tensor in node.inputs + node.outputs]
+    is_aligned = all(shape and shape[-1] % WIDEST == 0 for shape in shapes)
+    is_thick = arithmetic_seconds(node, shapes[:2], rates) > _LEAST_ARITHMETIC * task.seconds
+    return rates.forces_peer or (is_aligned and is_thick)
 
 
 def _back_through_views(tensor: Tensor, axis: int | None) -> tuple[Tensor, int | None]:
