@@ -79,7 +79,7 @@ template <typename T, typename Result, int ROWS, int COLUMNS, int STAGES, int CL
   METHOD void start() const {
     if (threadIdx.x == 0 && threadIdx.y == 0) {
       for (int stage = 0; stage < STAGES; ++stage) init_barrier(loaded(stage), 1), init_barrier(consumed(stage), 8 * CLUSTER);
-      init_barrier(result_written(), 8), init_barrier(result_read(), 4);
+      init_barrier(result_written(), 256), init_barrier(result_read(), 128);
       publish_barriers();
     }
     if constexpr (CLUSTER > 1) sync_cluster();
@@ -186,9 +186,9 @@ template <typename T, typename Result, int ROWS, int COLUMNS, int STAGES, int CL
   METHOD void wait_for_result() const { wait_for(result_written(), round_parity); }
   METHOD void free_result() { pass_on(result_read()); }
 
+  // Each thread arrives for itself. Racecheck would not see that one lane speaks for its warp.
   METHOD void pass_on(Barrier* barrier) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(barrier);
+    arrive(barrier);
     round_parity ^= 1;
   }
 };
