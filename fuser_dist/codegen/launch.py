@@ -59,11 +59,11 @@ Argument: TypeAlias = Pointer | TensorMap | Number | Constant | Report | Workers
 
 
 class Prologue(NamedTuple):
-    """A statement that all threads of a kernel run first."""
+    """What all threads of a kernel run first."""
 
     sources: tuple[str, ...]  # that go before the kernel
     parameters: tuple[tuple[str, Argument], ...]  # declarations, and what to pass
-    statement: str
+    lines: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)

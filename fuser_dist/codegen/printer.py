@@ -121,7 +121,7 @@ class Printer:
         cluster, resident = nest.cluster, nest.resident
         if prologue := self.indexer.prologue:
             resident = 1  # it needs more registers than the scheduler knew of
-            self._scopes[0].lines.insert(0, prologue.statement)
+            self._scopes[0].lines[:0] = prologue.lines
             self._included = dict.fromkeys([*prologue.sources, *self._included])
             self.indexer.parameters += prologue.parameters
         lines, functions = outline(self._scopes[0].lines, self._dear)

@@ -61,6 +61,7 @@ class Kernel:
     spare_multiprocessors: int = 0  # that it should leave to a transfer which runs beside it
     reasons: tuple[str, ...] = ()  # why a product is generated, or why not
     meeting: Meeting | None = None  # its places come last, and the launch counts them from the end
+    prefetched: tuple[Place, ...] = ()  # into the L2 cache, for later kernels, while it waits
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -109,9 +110,8 @@ class Kernel:
 
     @property
     def places(self) -> tuple[Place, ...]:
-        return (
-            self.reads + self.writes + self.scratch + (self.meeting.places if self.meeting else ())
-        )
+        own = self.reads + self.writes + self.scratch + self.prefetched
+        return own + (self.meeting.places if self.meeting else ())
 
 
 @dataclass(frozen=True, eq=False)

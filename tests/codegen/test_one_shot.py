@@ -47,6 +47,23 @@ def test_ranks_meet_again_and_again(f, shape, dtype, kernel):
     assert compile_source(launch.source, 90)
 
 
+@pytest.mark.skipif(BACKEND != "cpu", reason="threads cannot share a GPU's arenas")
+def test_spare_blocks_prefetch_the_next_kernels_weight():
+    x, w = normal(2, 1, 600), normal(600, 600)
+
+    def run():
+        step = fuser.jit(lambda x, w: normalized(x, ops) @ w)
+        given = fuser.shard(x, mesh_of(2), ("x", None, None)), fuser.shard(w, mesh_of(2))
+        with through_peers():
+            assert_matches(step(*given), normalized(x.astype(np.float64), np) @ w)
+            return step.plan(*given, backend="cuda")
+
+    plan = run_ranks(2, run)[0]
+    (kernel,) = [own for own in plan.kernels if own.meeting]
+    assert [place.buffer for place in kernel.prefetched] == [plan.inputs[1].buffer]
+    assert kernel.launch.grid[0] > 1 and compile_source(kernel.source, 90)
+
+
 def planned(f, *shapes, **rates):
     terms = [fuser.ArraySpec((8, *shape), BF16, mesh_of(8), ("x", None, None)) for shape in shapes]
     with changed_rates(**{"peer": True} | rates):

@@ -21,6 +21,10 @@ DEVICE unsigned acquire_count(const unsigned* counter) { return __atomic_load_n(
 // Those of mailbox.cuh.
 struct alignas(16) Letter { unsigned long long words[2]; };
 DEVICE void send(Letter* to, Letter letter) { set_flag(to->words + 1, letter.words[1]), set_flag(to->words, letter.words[0]); }
+DEVICE void prefetch_bytes(const char* from, int nbytes) {
+  expect_aligned(from, 16), expect_aligned(from + nbytes, 16);
+  [[maybe_unused]] volatile char ends[] = {from[0], from[nbytes - 1]};
+}
 DEVICE Letter look_at(const Letter* from) { return {acquire_flag(from->words), acquire_flag(from->words + 1)}; }
 
 DEVICE unsigned long long reserve(unsigned long long* clock, unsigned long long earliest, unsigned long long length) {

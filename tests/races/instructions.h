@@ -13,6 +13,7 @@ DEVICE unsigned long long clock_ns() { return 0; }
 DEVICE unsigned long long reserve(unsigned long long*, unsigned long long, unsigned long long) { return 0; }
 DEVICE void __threadfence() { fence("fence.sc.gpu"); }
 DEVICE void pause() { pause_thread(); }
+DEVICE void prefetch_bytes(const char*, int) {}
 DEVICE void give_up() { fail("the job was aborted"); }
 
 DEVICE void release_to_peers() { fence(PTX(release_to_peers)); }

@@ -62,7 +62,7 @@ struct Scene {
     if (stage == 0 && is_first())
       for (int i = 0; i < count; ++i) source[i] = term(rank, i);
     if (stage != 1) return;
-    all_reduce<float, Sum, RANKS, true>(peers(), (char*)source, (char*)result, 4 * count);
+    all_reduce<float, Sum, RANKS, true>(peers(), (char*)source, (char*)result, 4 * count, BLOCKS);
     for (int i = count - 1 - threadIdx.x; i >= 0; i -= THREADS)
       if (result[i] != total(i)) fail("a wrong result");
   }

@@ -15,6 +15,10 @@ DEVICE Letter look_at(const Letter* from) {
   asm volatile("ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2];" : "=l"(letter.words[0]), "=l"(letter.words[1]) : "l"(from) : "memory");
   return letter;
 }
+
+DEVICE void prefetch_bytes(const char* from, int nbytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(nbytes));
+}
 #endif
 
 // A parcel is 16 bytes of a term, and takes two letters.
@@ -72,15 +76,24 @@ template <typename T, typename Op, int MEMBERS> DEVICE Parcel combined(const Par
   return same_bits<Parcel>(Elements::of(totals));
 }
 
-// All threads of the grid call it, and all blocks must fit the GPU at once. `source` may be `result`.
+// The memory would stand idle during the wait. So the grid's last blocks, from number `first` on, do
+// nothing but fetch what the next kernels read into the L2 cache.
+DEVICE void prefetch(const char* from, int nbytes, int first) {
+  constexpr int STEP = 8192;
+  if (threadIdx.x + threadIdx.y) return;
+  for (int at = (blockIdx.x - first) * STEP; at < nbytes; at += (gridDim.x - first) * STEP)
+    prefetch_bytes(from + at, Min::of(STEP, nbytes - at));
+}
+
+// All threads of the first `blocks` call it, which must fit the GPU at once. `source` may be `result`.
 // If the kernel GOES_ON, each thread may read all of `result` afterwards.
 template <typename T, typename Op, int MEMBERS, bool GOES_ON>
-DEVICE void all_reduce(const Peers& peers, const char* source, char* result, int nbytes) {
+DEVICE void all_reduce(const Peers& peers, const char* source, char* result, int nbytes, int blocks) {
   constexpr int BYTES = sizeof(T) < 4 ? sizeof(T) : 4;
   const uint64 began = peers.latency_ns ? clock_ns() : 0;
-  const int me = peers.me, thread = threadIdx.y * blockDim.x + threadIdx.x, blocks = gridDim.x * gridDim.y;
+  const int me = peers.me, thread = threadIdx.y * blockDim.x + threadIdx.x;
   const int threads = blockDim.x * blockDim.y, parcels = (nbytes + 15) / 16;
-  const int first = (blockIdx.y * gridDim.x + blockIdx.x) * threads + thread;
+  const int first = blockIdx.x * threads + thread;
   char* const own = peers.arenas[me];
   uint32* const counts = (uint32*)(own + COUNTS_START);  // of the exchanges with each seat
   uint32 exchanges[MEMBERS];
