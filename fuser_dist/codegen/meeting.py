@@ -18,7 +18,7 @@ _MOST_PIECES = 1024  # of one part
 _PARCEL_RUNS = 8
 _BAND_ROWS = 256
 _ROWS_AT_ONCE = 2048  # of all parts' bands together, for a product's tiles to share their operands
-_GATHERED_STRIP_BYTES = 2048
+_GATHERED_STRIP_BYTES = 1024
 _WARPS = 12  # in a block of the kernel that does nothing else
 
 
@@ -32,6 +32,7 @@ class Errand(NamedTuple):
     row_bytes: int
     order: str  # as `Meeting.order`
     offsets: tuple[int, int]  # the bytes before the source and the result, in their buffers
+    seconds: float = 0.0  # that its bytes take on the link, where the product's tile depends on it
 
     @property
     def part_bytes(self) -> int:
@@ -62,7 +63,7 @@ class Errand(NamedTuple):
     def parameters(self, lead_rows: int, product_rows: int) -> list[tuple[str, Argument]]:
         """The fields of `Meeting`, each as a kernel's parameter and what to pass for it.
 
-        A gather brings `lead_rows` side by side. The kernel's product writes `product_rows`.
+        A gather brings `lead_rows` side by side. The product reads or writes `product_rows`.
         """
         numbers = {
             "whole_bytes": self.whole_bytes,

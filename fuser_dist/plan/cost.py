@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from fuser_dist.codegen.schedulers.matmul_tiles import bare_product
+from fuser_dist.codegen.schedulers.matmul_tiles import bare_seconds
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Rates
 
 LIBRARY_START = 1.5  # times that of a generated kernel
-_CARRYING = 1.02  # a product's time while it makes a transfer, over that alone
-_FIRST_PIECE = 1.5  # latencies
+_CARRYING = 1.03  # a product's time while it makes a transfer, over that alone
+_FIRST_PIECE = 4  # times a kernel's start, to offer it, to copy it and to count it
 
 
 def kernel_seconds(nbytes: int, rates: Rates, arithmetic: float = 0.0) -> float:
@@ -63,10 +63,14 @@ def meeting_seconds(order: str, extents: Shape, library: float, link: float, rat
     read, when it hears that the others have finished.
     """
     latency = rates.link_seconds
-    generated, waves = bare_product(*extents, rates) if extents and all(extents) else (0.0, 1)
-    product, moving = max(generated, library) * _CARRYING, link + latency + rates.kernel_seconds
+    moving = link + latency + rates.kernel_seconds
+    if not extents or not all(extents):
+        return max(library, moving)
+    generated = bare_seconds(extents, rates)
+    product = max(generated, library) * _CARRYING
     if order == "before":  # the first tile waits for its first piece
-        return max(product + _FIRST_PIECE * latency, moving)
-    if order == "after":  # the link waits for the first wave, and the last one hides nothing
-        return max(product / waves + moving, product + (link - latency) / waves + 2 * latency)
+        return max(product + latency + _FIRST_PIECE * rates.kernel_seconds, moving)
+    if order == "after":
+        sent = bare_seconds(extents, rates, link - latency)
+        return sent + product - generated + 2 * latency + rates.kernel_seconds
     return max(product, moving)

@@ -34,7 +34,7 @@ struct Scene {
 
     const Peers group = peers();
     const Meeting<float, ROUTINE, RANKS, 4 * ROW, 2 * ROW, WINDOW_START> meeting = {
-        group, (char*)source, (char*)result, 4 * WHOLE, 4 * PART, PART_ROWS, BAND, 2, 2, product && !GATHERS ? RANKS * PART_ROWS : 0};
+        group, (char*)source, (char*)result, 4 * WHOLE, 4 * PART, PART_ROWS, BAND, 2, 2, product ? RANKS * PART_ROWS : 0};
     const uint32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const uint32 courier = (warp - 1) * BLOCKS + blockIdx.x, couriers = BLOCKS * (THREADS / 32 - 1);
     static bool all_rows[RANKS * RANKS * PART_ROWS];

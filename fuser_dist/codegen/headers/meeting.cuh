@@ -33,7 +33,7 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
   char* result;
   uint32 whole_bytes, part_bytes, part_rows, band_rows, bands;
   uint32 lead;          // in a gather, how many bands arrive side by side
-  uint32 product_rows;  // of the source, that this kernel's product writes
+  uint32 product_rows;  // that this kernel's product reads of a gather, or writes of a sum
 
   METHOD Control& control() const { return *(Control*)peers.arenas[peers.me]; }
   METHOD char* window(int member) const { return peers.arenas[member] + WINDOW_START; }
@@ -77,13 +77,17 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
     return ready;
   }
 
-  // Holds a courier up until an emulated link has brought these bytes, after all that were asked for
-  // before them. Only the first lane's arguments count.
+  DEVICE void sleep_until(uint64 ticks) {
+    while (int64(clock_ns() * TICKS_PER_NS - ticks) < 0) pause();
+  }
+
+  // Holds a courier up until an emulated link has brought these bytes. They join its queue once they
+  // are `ready`. Only the first lane's arguments count.
   METHOD void pace(uint64 ready, uint32 bytes) const {
     if (ready && lane() == 0) {
       const uint32 length = bytes * (1000 * TICKS_PER_NS) / uint32(peers.bytes_per_us) + 1;
-      const uint64 due = reserve(&control().link, ready * TICKS_PER_NS, length);
-      wait_until(peers, [&] { return int64(clock_ns() * TICKS_PER_NS - due) >= 0; });
+      sleep_until(ready * TICKS_PER_NS);
+      sleep_until(reserve(&control().link, ready * TICKS_PER_NS, length));
     }
     __syncwarp();
   }
@@ -111,7 +115,7 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
     const uint32 pieces = ROUTINE == ALLGATHER ? 1 : bands * STRIPS;
     for (uint32 i = lane(); i < RANKS * pieces; i += 32) {
       const uint32 member = i % RANKS, piece = i / RANKS;
-      if (!rows_within(member * bands + piece / STRIPS, 0, product_rows)) signal(OFFERED, member, piece);
+      if (ROUTINE == ALLGATHER || !rows_within(member * bands + piece / STRIPS, 0, product_rows)) signal(OFFERED, member, piece);
     }
     __syncwarp();
   }
@@ -150,7 +154,7 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
       }
       fetch(member, window(member), band % bands, strip, n % parcels, __shfl_sync(0xffffffffu, offered, member));
       __syncwarp();
-      if (lane() == 0) release_count(&control().landed[band * STRIPS + strip]);
+      if (product_rows && lane() == 0) release_count(&control().landed[band * STRIPS + strip]);
     }
   }
 
@@ -208,8 +212,8 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
     enter(courier, couriers);
     if constexpr (ROUTINE == ALLGATHER) gather(courier, couriers, own_epoch);
     else if constexpr (ROUTINE == REDUCE_SCATTER) sum(courier, couriers, own_epoch);
-    else if (courier % 2) collect(courier / 2, couriers / 2, own_epoch);
-    else sum(courier / 2, (couriers + 1) / 2, own_epoch);
+    else if (const uint32 summing = couriers * 2 / 3; courier < summing) sum(courier, summing, own_epoch);
+    else collect(courier - summing, couriers - summing, own_epoch);
     finish(couriers, own_epoch);
   }
 

@@ -71,7 +71,7 @@ class MeetingKernel(MatmulKernel):
         lead_rows = errand.whole_bytes
         if when == "before":
             lead_rows = self.order.band * tiling.extents(form)[0]
-        self._parameters = errand.parameters(lead_rows, form.rows * (when == "after"))
+        self._parameters = errand.parameters(lead_rows, form.rows * (when != "beside"))
         self._leave = f"meeting.leave(gridDim.x * {_COURIERS + (when != 'beside')});"
 
     def prepare(self) -> None:

@@ -119,18 +119,19 @@ class _Meetings:
         kernel = product if isinstance(product.work, Segment) else generated_alone(product)
         assert isinstance(kernel.work, Segment)
         layouts = [place.layout for place in kernel.places]
-        form, tiling = matmul_choice(Problem(kernel.work, layouts, self.target))
-        _check(kernel, form, meeting)
+        errand = meeting.errand(self.target.rates)
+        form, tiling = matmul_choice(Problem(kernel.work, layouts, self.target, errand=errand))
+        _check(kernel, form, meeting, errand.row_bytes)
         routine = meeting.transfer.routine
         why = f"generated in {tiling} tiles, with the {routine} {meeting.order} it by peer memory"
         others = (own for own in product.reasons if own.startswith("not fused"))
         return replace(kernel, reasons=(why, *others))
 
 
-def _check(kernel: Kernel, form: Form, meeting: Meeting) -> None:
+def _check(kernel: Kernel, form: Form, meeting: Meeting, row_bytes: int) -> None:
     """Raises `Refusal` unless the product's tiles line up with the transfer's pieces."""
     source, result, window = meeting.places
-    length = meeting.errand.row_bytes // source.dtype.itemsize
+    length = row_bytes // source.dtype.itemsize
     reads = [place for place in kernel.reads if touch([place], [result])]
     writes = [place for place in kernel.writes if touch([place], [source])]
     is_plain = form.batch == 1 and not form.grouped_axis
@@ -151,7 +152,7 @@ def _check(kernel: Kernel, form: Form, meeting: Meeting) -> None:
     if meeting.order == "after":
         written = writes.pop()
         fits = is_top_of(written, written.layout, source) and form.columns == length
-        whole = written.nbytes == form.rows * meeting.errand.row_bytes
+        whole = written.nbytes == form.rows * row_bytes
         if not fits or not whole or form.swapped or source is not window:
             raise Refusal("the product cannot write it straight into the window")
     if reads or writes or touch(kernel.writes, [result]):
