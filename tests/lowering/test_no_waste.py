@@ -75,6 +75,12 @@ TRAFFIC = {
     "new first rows": (lambda u, m: ops.concat([u, m[3:]]), (array((3, N)), M), ROWS, 0),
     "roll": (lambda m: ops.roll(m, 1, 0), (M,), ROWS, ROW),
     "cumulative sum": (lambda m: ops.cumulative_sum(m, 0), (M,), ROWS, 2 * ROW),
+    "gradient of its last row": (
+        fuser.grad(lambda m: ops.sum(m.cumsum(0)[-1])),
+        (M,),
+        None,
+        2 * ROW,
+    ),
     "look-up": (lambda r, ids: r[ids], (VALUES, IDS), ("x",), 16 * MIB),
     "look-up's gradient": (
         fuser.grad(lambda r, ids: ops.sum(ops.square(r[ids]))),
@@ -130,10 +136,12 @@ def test_remade_tensors_and_sorts_on_other_cuts_give_the_same_values(shape, tmp_
     m, v, axes = rng.normal(size=(101, 101)), rng.normal(size=101), ("y", "x")[-len(shape) :]
 
     def f(m, v):
-        return ops.sin(v * v[:, None]) + m, ops.sort(m, 0), ops.argsort(-m, 0), m.at[3:5].set(v)
+        changed, running = m.at[3:5].set(v), ops.ones(m.shape).cumsum(0)
+        return ops.sin(v * v[:, None]) + m, ops.sort(m, 0) + running, ops.argsort(-m, 0), changed
 
     changed = np.concatenate([m[:3], [v, v], m[5:]])
-    wanted = np.sin(np.outer(v, v)) + m, np.sort(m, 0), np.argsort(-m, 0), changed
+    running = np.ones(m.shape).cumsum(0)
+    wanted = np.sin(np.outer(v, v)) + m, np.sort(m, 0) + running, np.argsort(-m, 0), changed
     f = fuser.jit(f, out_specs=((axes, None),) * 4)
 
     def run():

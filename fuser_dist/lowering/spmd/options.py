@@ -51,9 +51,11 @@ def options(
         return
     if stretches := node.op.stretches(node):
         yield from _spliced(node, stretches, planned.results[0], settled)
-    elif (running := node.op.running) and settled[0].cuts[running.axis]:
-        ordered = (in_order(settled[0], running.axis),)
-        yield Option(ordered, ordered, Way.SCAN)
+    elif running := node.op.running:
+        # A replicated operand, such as a broadcast cotangent, is cut first if the result will be.
+        if cut := next((s for s in (settled[0], wanted) if s and s.cuts[running.axis]), None):
+            ordered = (in_order(cut, running.axis),)
+            yield Option(ordered, ordered, Way.SCAN)
     elif node.op.kind is Kind.CONSTRAINED and node.rule.whole:
         yield from _cut_elsewhere(node.rule, planned, settled[0])
 

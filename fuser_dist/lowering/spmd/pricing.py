@@ -161,13 +161,15 @@ class Chooser:
         return min(_SLICES_SHARING / sharers, 1.0) if node.op.stretches(node) else 1 / sharers
 
     def _own_price(self, node: Node, option: Option) -> float:
-        """Of what the op itself sends, and of any arithmetic beyond the plan's."""
+        """Of what the op itself sends, and of any work that another option would spare."""
         dtype, result = node.outputs[0].dtype, option.results[0]
         if option.way is Way.SPLICE and (stretches := node.op.stretches(node)):
             return move_price(Splice.of(option.operands, stretches, result), dtype, self.rates)
         if option.way is Way.SCAN and (running := node.op.running):
             made, scanned = totals_shardings(result, running.axis, dtype)
             return self._route(made, scanned, dtype) + self._route(scanned, made, dtype)
+        if node.op.running:  # each rank reads and writes the whole axis
+            return 2 * math.prod(result.largest_shape()) * dtype.itemsize / self.rates.memory_bytes
         if node.op.kind is not Kind.LIBRARY:
             return 0.0
         ours, planned = (

@@ -13,7 +13,7 @@ from fuser_dist.lowering.spmd.propagate import Placement, extended, place
 from fuser_dist.lowering.spmd.routes import route_price
 from fuser_dist.mesh.sharding import Sharding
 
-_SMALLER = 8  # how many times the tensors that it is made from
+_SMALLER = 2  # how many times the tensors that it is made from
 _MOST_NODES = 24  # that are repeated for one tensor
 _GAIN = 1.5
 
