@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._dynamo
+import torch._functorch.config
 from bench_attention import CASES, Case
 from peers import as_torch, wrapped
 from torch.nn.attention import SDPBackend, sdpa_kernel

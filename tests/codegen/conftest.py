@@ -23,5 +23,5 @@ def generated_source_runs(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def waits_end(monkeypatch):
-    """A tile kernel that would hang the GPU traps instead."""
+    """A tile kernel that would hang the GPU faults instead."""
     monkeypatch.setattr(nvrtc, "OPTIONS", (*nvrtc.OPTIONS, "-DMOST_POLLS=4000000"))

@@ -83,6 +83,7 @@ DEVICE void arrive_as_warp(Barrier* barrier) {
   if (elected()) arrive(barrier);
 }
 DEVICE void prefetch_box(const TensorMap&, int, int, int, int) {}
+#define load_box_once load_box
 DEVICE void poll_for(Barrier* barrier, int parity) { wait_for(barrier, parity); }
 DEVICE float quick_exp2(float x) { return exp2(x); }
 DEVICE float quick_tanh(float x) { return tanh(x); }

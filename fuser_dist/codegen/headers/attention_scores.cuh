@@ -42,6 +42,14 @@ template <typename Plan, typename Keeps, typename Bias, typename Draw> struct Sc
     return {item.batch, item.key_head, own, Plan::TRANSPOSED ? across : down, Plan::TRANSPOSED ? down : across};
   }
 
+  // That of a thread's score i.
+  METHOD Spot spot(const Item& item, const Step& step, int i) const {
+    Spot at = spot(item, step, row_of(half_of(i)), column_of(i));
+    at.pair = (step.column >> 1) + int(threadIdx.x % 4) + i / 4 * 4, at.lane = i % 2;
+    if constexpr (Plan::RAGGED_COLUMNS) at.pair = Min::of<int>(at.pair, grid.columns() / 2 - 1);
+    return at;
+  }
+
   // If it SCALES_LATE, `prepare` leaves out the last factor, which then costs nothing in `weight`.
   METHOD float log2_factor() const { return LOG2_E * (!Plan::SCALES_LATE ? 1 : Plan::HAS_SOFTCAP ? numbers.softcap : numbers.scale); }
   METHOD float offset_of(float top) const { return Plan::SCALES_LATE ? top * log2_factor() : top; }
@@ -55,13 +63,13 @@ template <typename Plan, typename Keeps, typename Bias, typename Draw> struct Sc
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       if constexpr (Plan::HAS_SOFTCAP) capped[i] = scores[i] = quick_tanh(scores[i] * inner);
-      if constexpr (Plan::HAS_BIAS) scores[i] = fmaf(scores[i], outer, bias(spot(item, step, row_of(half_of(i)), column_of(i))));
+      if constexpr (Plan::HAS_BIAS) scores[i] = fmaf(scores[i], outer, bias(spot(item, step, i)));
       else if constexpr (!Plan::SCALES_LATE) scores[i] *= outer;
     }
     if ((Plan::HAS_MASK || (Plan::RAGGED_COLUMNS && !Plan::TRANSPOSED)) && step.is_masked) {
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) {
-        bool kept = keeps(spot(item, step, row_of(half_of(i)), column_of(i)));
+        bool kept = keeps(spot(item, step, i));
         if constexpr (Plan::RAGGED_COLUMNS && !Plan::TRANSPOSED) kept &= step.column + column_of(i) < grid.columns();
         scores[i] = kept ? scores[i] : -infinity();
       }

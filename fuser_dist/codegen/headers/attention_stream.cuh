@@ -107,7 +107,7 @@ template <typename Plan> struct Stream {
     const int stage = firsts.ring.stage;
     if (threadIdx.x % 32 == 0) shared().steps[stage] = {step.column + step.is_masked, step.member};
     Tiles::open_loads(barrier, COLUMNS * KEY_BYTES + SOFTMAX_BYTES);
-    Tiles::template load<COLUMNS, Plan::KEY_SIZE, 1>(shared().firsts[stage], from.first, barrier, batch, head, step.column);
+    Tiles::template load<COLUMNS, Plan::KEY_SIZE, 1, Plan::READS_ONCE>(shared().firsts[stage], from.first, barrier, batch, head, step.column);
     if constexpr (Plan::TRANSPOSED)
       Tiles::template load_plain<SOFTMAX_BYTES>(shared().softmaxes[stage], from.softmaxes.row(batch, head, step.column), barrier);
     Tiles::close_loads(barrier), firsts.ring.advance();
@@ -116,7 +116,7 @@ template <typename Plan> struct Stream {
   METHOD void load_seconds(const Sources& from, int batch, int head, int column) {
     Barrier* const barrier = seconds.claim(shared().second_barriers);
     Tiles::open_loads(barrier, COLUMNS * VALUE_BYTES);
-    Tiles::template load<COLUMNS, Plan::VALUE_SIZE, 1>(shared().seconds[seconds.ring.stage], from.second, barrier, batch, head, column);
+    Tiles::template load<COLUMNS, Plan::VALUE_SIZE, 1, Plan::READS_ONCE>(shared().seconds[seconds.ring.stage], from.second, barrier, batch, head, column);
     Tiles::close_loads(barrier), seconds.ring.advance();
   }
 

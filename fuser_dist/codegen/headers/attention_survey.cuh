@@ -6,8 +6,9 @@
 // Each key head serves a `group` of query heads, its members.
 struct Sizes { int batch, key_heads, group, queries, keys; };
 
-// The place of one score, and the places of one tile's.
-struct Spot { index_t batch, key_head, member, query, key; };
+// The place of one score, and the places of one tile's. A thread whose columns are keys has two
+// neighbours of each `pair`, and may load for both at once.
+struct Spot { index_t batch, key_head, member, query, key, pair, lane; };
 struct Area { index_t batch, key_head; Range member, query, key; };
 
 // Of 32 tiles in a row, a bit for each: whether the mask keeps some of its scores, and all.

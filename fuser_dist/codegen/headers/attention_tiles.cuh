@@ -28,10 +28,15 @@ template <typename T> struct GroupTiles {
   }
 
   // ROWS rows of SIZE elements: equally many positions of each of HEADS heads.
-  template <int ROWS, int SIZE, int HEADS> DEVICE void load(char* to, Source from, Barrier* barrier, int batch, int head, int row) {
+  template <int ROWS, int SIZE, int HEADS, bool IS_READ_ONCE = false>
+  DEVICE void load(char* to, Source from, Barrier* barrier, int batch, int head, int row) {
     if (threadIdx.x % 32 == 0) {
 #pragma unroll
-      for (int at = 0; at < SIZE; at += 64) load_box(to + at / 64 * ROWS * SLAB_ROW_BYTES, from, barrier, at, row, head, batch);
+      for (int at = 0; at < SIZE; at += 64) {
+        char* const slab = to + at / 64 * ROWS * SLAB_ROW_BYTES;
+        if constexpr (IS_READ_ONCE) load_box_once(slab, from, barrier, at, row, head, batch);
+        else load_box(slab, from, barrier, at, row, head, batch);
+      }
     }
   }
   template <int BYTES> DEVICE void load_plain(void* to, const void* from, Barrier* barrier) {
@@ -79,7 +84,8 @@ template <typename T> struct WarpTiles {
   DEVICE void prepare(const Source&) {}
   template <int SIZE> DEVICE void prefetch(const Source&, int, int, int) {}
 
-  template <int ROWS, int SIZE, int HEADS> DEVICE void load(char* to, const Source& from, Barrier*, int batch, int head, int row) {
+  template <int ROWS, int SIZE, int HEADS, bool = false>
+  DEVICE void load(char* to, const Source& from, Barrier*, int batch, int head, int row) {
     const int lane = threadIdx.x % 32, column = lane % 8 * 8;
 #pragma unroll 8
     for (int at = lane / 8; at < ROWS; at += 4) {

@@ -62,14 +62,19 @@ DEVICE void arrive_in_block(Barrier* barrier, int block) {
                ::"r"(shared_address(barrier)), "r"(block) : "memory");
 }
 
+// Ends the kernel with an illegal address. A trap would keep the assembler from using raised registers.
+DEVICE void fault_if(bool yes) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %0;}" ::"r"(uint32(yes)), "l"(0ull));
+}
+
 // Until the phase of this parity has ended. The first has parity 0, so on a new barrier a wait for
-// parity 1 returns at once. With MOST_POLLS defined, as in tests, a wait that hangs traps instead.
+// parity 1 returns at once. With MOST_POLLS defined, as in tests, a wait that hangs faults instead.
 DEVICE void wait_for(Barrier* barrier, int parity) {
   for (uint32 over = 0, polls = 0; !over; ++polls) {
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(over) : "r"(shared_address(barrier)), "r"(parity) : "memory");
 #ifdef MOST_POLLS
-    if (polls > MOST_POLLS) __trap();
+    fault_if(polls > MOST_POLLS);
 #endif
   }
 }

@@ -40,7 +40,7 @@ DEVICE void arrive_as_warp(Barrier* barrier) {
 DEVICE void poll_for(Barrier* barrier, int parity) {
   for (uint32 polls = 0; !has_ended(barrier, parity); ++polls) {
 #ifdef MOST_POLLS
-    if (polls > 16 * MOST_POLLS) __trap();
+    fault_if(polls > 16 * MOST_POLLS);
 #endif
   }
 }
@@ -49,6 +49,14 @@ DEVICE void poll_for(Barrier* barrier, int parity) {
 DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier* barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+}
+
+// `load_box`, for data that should be the first to leave the L2 cache.
+DEVICE void load_box_once(void* to, const TensorMap& map, Barrier* barrier, int x, int y, int z, int w) {
+  asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+               " cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2], policy;}"
+               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
 }
 
 // It brings the box that `load_box` would load into the L2 cache.

@@ -16,9 +16,9 @@ from fuser_dist.codegen.printer import Printer, header
 from fuser_dist.codegen.schedulers.attention_formula import Bounds, FormulaIndexer, Spots
 from fuser_dist.codegen.schedulers.attention_tiles import Form, Job, Tiling
 from fuser_dist.codegen.segment import Segment
-from fuser_dist.codegen.sweep import ceil_div
+from fuser_dist.codegen.sweep import ceil_div, power_of_two
 from fuser_dist.codegen.tile_instructions import SLAB_ALIGNMENT, WARP_GROUP, tensor_map, use_tiles
-from fuser_dist.codegen.values import Value, stored_type
+from fuser_dist.codegen.values import stored_type
 from fuser_dist.ir.dtypes import FLOAT32, INT32, INT64, DType
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Tensor
@@ -103,7 +103,7 @@ class _Lowering:
         call = f"attend<Plan>(rule, {', '.join(map(kernel.heads, parts))});"
         self.launches.append(kernel.launch([q, q, q, k, v], "{}", survey, call))
         if tiling.parts > 1:
-            name = f"merge<{self.form.value_size}, {_literal(self.form.has_bias)}>"
+            name = f"merge<{_literal(self.form.has_bias)}>"
             self.launches.append(_Kernel(self.task, tiling).join(name, parts, self.results))
 
     def _backward(self, tilings: Sequence[Tiling]) -> None:
@@ -128,8 +128,7 @@ class _Lowering:
                 )
             for part, whole in zip(parts, wholes, strict=True):
                 if part is not whole:
-                    name = f"add<{whole.layout.shape[3]}>"
-                    self.launches.append(_Kernel(self.task, tiling).join(name, [part], [whole]))
+                    self.launches.append(_Kernel(self.task, tiling).join("add", [part], [whole]))
 
     def _survey(self, tiling: Tiling) -> Survey | None:
         """With one item for each block, the loaders bound a mask of positions themselves."""
@@ -224,8 +223,9 @@ class _Kernel:
         self.out.include("\n  ".join(["struct Plan {", *lines]) + "\n};\n")
         self.out.line(f"const Grid<Plan> grid = {{{{{self._numbers(*form[:5])}}}}};")
 
-    def _lambda(self, name: str, value: Value, ctype: str) -> None:
-        self.spots.function(self.out, name, "const Spot& at", (f"return {ctype}({{}});", value))
+    def _lambda(self, spots: Spots, name: str, tensor: Tensor | None, ctype: str) -> None:
+        value = spots.read(tensor) if tensor else self.indexer.named("1")
+        spots.function(self.out, name, "const Spot& at", (f"return {ctype}({{}});", value))
 
     def _print_bound(self) -> None:
         parameters = "const Area& at, const Range* of_queries, const Range* of_keys"
@@ -246,7 +246,7 @@ class _Kernel:
             lines = ((f"ranges[{i}].take({{}});", value) for i, value in enumerate(values))
             self.spots.function(out, f"take_{side}", "const Spot& at, Range* ranges", *lines)
         self._print_bound()
-        self._lambda("keeps", bounds.keeps, "bool")
+        self._lambda(self.spots, "keeps", self.task.mask, "bool")
         # A block bounds its columns once for all its rows, but examines those one after another.
         height = min(ceil_div(owners * tiles * words, self.task.target.multiprocessors), 32)
         shared = out.shared("Range", 32 * (16 * max(counts.values()) + 8))
@@ -269,9 +269,13 @@ class _Kernel:
         self.out.include(header("attention_parts"))
         shape = wholes[0].layout.shape
         arrays = [*(self.heads(part, True) for part in parts), *map(self.heads, wholes)]
-        joining = f"Joining{{{self._numbers(*shape[:3], self.tiling.parts)}}}"
+        runs, room = math.prod(shape) // 4, _JOIN_THREADS * 4 * self.task.target.multiprocessors
+        lanes = min(
+            power_of_two(ceil_div(self.tiling.parts, 2)), power_of_two(ceil_div(room, runs))
+        )
+        joining = f"Joining<{shape[3]}, {lanes}>{{{self._numbers(*shape[:3], self.tiling.parts)}}}"
         self.out.line(f"{joining}.{method}({', '.join(arrays)});")
-        blocks = ceil_div(math.prod(shape) // 4, _JOIN_THREADS)
+        blocks = ceil_div(runs * lanes, _JOIN_THREADS)
         return self._small("attention_join", blocks, _JOIN_THREADS)
 
     def launch(
@@ -341,6 +345,8 @@ class _Kernel:
             "TAKES_TURNS": tiling.takes_turns and form.warp_groups,
             "KEEPS_ORDER": tiling.keeps_order and form.warp_groups,
             "PREFETCHES": tiling.prefetches and tiling.heads == 1,
+            "READS_ONCE": tiling.items(form) == form.batch * form.key_heads * tiling.parts
+            and tiling.once,
             "SKIPS_SHRINKING": tiling.skips_shrinking,
             "RAGGED_ROWS": form.rows(job) % (tiling.rows // tiling.heads) > 0,
             "RAGGED_COLUMNS": form.columns(job) % tiling.columns > 0,
@@ -352,10 +358,11 @@ class _Kernel:
         }
 
     def _print_rule(self) -> None:
-        task, spots, zero = self.task, self.spots, self.indexer.named("0")
-        self._lambda("keeps", self.bounds.keeps, "bool")
-        self._lambda("bias", spots.read(task.bias) if task.bias else zero, "float")
-        self._lambda("draw", spots.read(task.noise[2]) if task.noise else zero, "int64")
+        has_pairs = not self.tiling.job.transposed and self.form.keys % 2 == 0
+        task, pairs = self.task, Spots(self.indexer, self.form[:5], has_pairs)
+        self._lambda(pairs, "keeps", task.mask, "bool")
+        self._lambda(pairs, "bias", task.bias, "float")
+        self._lambda(self.spots, "draw", task.noise[2] if task.noise else None, "int64")
         numbers = map(self._scalar, (task.scale, task.softcap, task.dropout_p, *task.noise[:2]))
         given = f"Numbers{{{', '.join(numbers)}}}"
         self.out.line(f"const auto rule = scores_of(grid, {given}, keeps, bias, draw);")

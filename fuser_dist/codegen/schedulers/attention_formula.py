@@ -11,7 +11,7 @@ from fuser_dist.codegen.indexer import Indexer
 from fuser_dist.codegen.launch import Number
 from fuser_dist.codegen.printer import Printer
 from fuser_dist.codegen.segment import Segment
-from fuser_dist.codegen.values import Value, stored_type, value_type
+from fuser_dist.codegen.values import LANE, Value, stored_type, value_type
 from fuser_dist.ir.dtypes import BOOL, INT32, INT64, DType, compute_dtype
 from fuser_dist.ir.index import ZERO, Index, Var, dot
 from fuser_dist.ir.layout import Layout
@@ -48,7 +48,7 @@ class FormulaIndexer(Indexer):
     the data, it computes them so."""
 
     def __init__(self, segment: Segment, layouts: Sequence[Layout]) -> None:
-        super().__init__(segment, layouts, 1)
+        super().__init__(segment, layouts, 2)
         self._iterations = 2**63  # each element is read again for other heads
         self._extremes: dict[Tensor, tuple[int, int] | None] = {}
 
@@ -125,13 +125,18 @@ def _divisor(node: Node) -> int:
 class Spots:
     """Reads tensors [batch, head, query, key] at a `Spot`, and prints functions of one."""
 
-    def __init__(self, indexer: FormulaIndexer, extents: Sequence[int]) -> None:
-        """`extents` has one for each member of a `Spot`."""
-        self.indexer = indexer
+    def __init__(
+        self, indexer: FormulaIndexer, extents: Sequence[int], pairs: bool = False
+    ) -> None:
+        """`extents` has one for each member of a `Spot`. With `pairs`, two neighbouring keys are
+        one vector, whose load the compiler shares between them."""
+        self.indexer, self._pairs = indexer, pairs
         batch, key_head, member, query, key = (
             Index.of(Var(f"at.{axis}", n, loops=[axis])) if n > 1 else ZERO
             for axis, n in zip(_AXES, extents, strict=True)
         )
+        if pairs:
+            key = Index.of(Var("at.pair", extents[4] // 2, loops=["key"])) * 2 + indexer.lanes()
         self.index = batch, key_head * extents[2] + member, query, key
 
     def read(self, tensor: Tensor) -> Value:
@@ -139,7 +144,8 @@ class Spots:
 
     def function(self, out: Printer, name: str, parameters: str, *lines: tuple[str, Value]) -> None:
         """Prints a lambda. Each of its lines has a place for one value."""
-        with out.scope(f"const auto {name} = [&]({parameters})", _AXES):
+        with out.scope(f"const auto {name} = [&]({parameters})", [*_AXES, LANE]):
+            out.line(*[f"const int {LANE} = at.lane;"] * self._pairs)
             for line, value in lines:
                 out.line(line.format(out.name(value)))
         out.line(";")

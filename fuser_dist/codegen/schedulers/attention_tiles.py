@@ -79,6 +79,7 @@ class Tiling(NamedTuple):
     takes_turns: bool = True
     keeps_order: bool = True
     prefetches: bool = True
+    once: bool = True
     skips_shrinking: bool = False
 
     @property

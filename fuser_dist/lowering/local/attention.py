@@ -40,8 +40,6 @@ def offer_attention(node: Node, around: Surroundings) -> Offer | str | None:
     if type(op) not in (Attention, AttentionBackward) or target.backend == "cpu":
         return None
     assert isinstance(op, Attention)
-    if not os.environ.get("FUSER_DIST_ATTENTION"):
-        return None
     setting, (q, k, v) = _setting(), node.inputs[:3]
     if setting == "library":
         return "FUSER_DIST_ATTENTION asks for libraries"
