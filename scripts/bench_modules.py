@@ -145,7 +145,8 @@ def print_kernels(run, runs=5):
     for same in zip(*(step for step in steps if len(step) == len(steps[-1])), strict=True):
         times[same[0].name].append(min(event.device_time for event in same) / 1e3)
     for name, own in sorted(times.items(), key=lambda pair: -sum(pair[1])):
-        print(f"{sum(own):8.3f} ms {len(own):4} x {name[:110]}", file=sys.stderr)
+        longest = " ".join(f"{ms:.3f}" for ms in sorted(own)[:-4:-1])
+        print(f"{sum(own):8.3f} ms {len(own):4} x {name[:70]}, longest {longest}", file=sys.stderr)
     print(f"{sum(map(sum, times.values())):8.3f} ms in all", file=sys.stderr)
 
 

@@ -109,7 +109,9 @@ def load_ahead(
         for load, name in arrays.items():
             out.line(f"{name}[{item}] = {out.name(load)};")
     for load, name in arrays.items():
-        out.stand_ins[load] = out.indexer.named(f"{name}[{item}]", load.loops)
+        is_guarded_half = load.operands[1:] and load.packed and load.packed.nbytes == 2
+        form = f"arrived({name}[{item}])" if is_guarded_half else f"{name}[{item}]"
+        out.stand_ins[load] = out.indexer.named(form, load.loops)
 
 
 @contextmanager

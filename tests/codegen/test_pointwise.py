@@ -174,3 +174,10 @@ def test_a_donated_cache_is_touched_only_in_its_window(shape, window, dtype):
     if shape[-1] == 16:  # the cache's only pointer is the one that is stored through
         pointers = [a for a in kernel.launch.arguments if hasattr(a, "place")]
         assert [kernel.places[a.place] for a in pointers].count(kernel.writes[0]) == 1
+
+
+def test_padding_odd_rows_of_half_precision_keeps_several_loads_in_flight():
+    widths = [(0, 0), (0, 3)]
+    x = normal(541, 1001).astype(BF16)
+    (kernel,) = check(lambda x: ops.pad(x, widths), lambda x: np.pad(x, widths), x)
+    assert kernel.vector_width == 1 and "arrived(" in body(kernel)

@@ -53,6 +53,7 @@ template <typename T> DEVICE T* in_block(T* own, int block) {
 DEVICE void expect_aligned(const void* address, int bytes) {
   if ((unsigned long)address % bytes) fail("a misaligned access");
 }
+template <typename Pack> DEVICE Pack arrived(Pack pack) { return pack; }
 DEVICE void read_once(void* to, const void* from) { __builtin_memcpy(to, from, 16); }
 template <int BYTES> DEVICE void start_copy(void* to, const void* from) {
   expect_aligned(to, BYTES);

@@ -58,6 +58,13 @@ DEVICE float logistic(float x) {
 
 DEVICE void expect_aligned(const void*, int) {}
 
+// Keeps the compiler from moving the use of a guarded load into its branch, where a thread would
+// wait for each load before it starts the next.
+template <typename Pack> DEVICE Pack arrived(Pack pack) {
+  asm("" : "+h"(pack.words[0]));
+  return pack;
+}
+
 // Loads 16 bytes that should be the first to leave the L2 cache.
 DEVICE void read_once(void* to, const void* from) {
   uint4& words = *static_cast<uint4*>(to);

@@ -149,8 +149,10 @@ def _epilogue(op: Contract, node: Node, around: Surroundings) -> tuple[Node | No
             if user.inputs[1].shape == value.shape[-1:] and user.inputs[1].dtype == value.dtype:
                 bias, value = user, user.outputs[0]
     gelu = next((user for user in users[value] if isinstance(user.op, TanhGelu)), None)
-    # If a generated kernel reads the product anyway, the bias costs it nothing.
-    return (bias, gelu) if gelu or _stays_in_memory(value, users) else (None, None)
+    # If a generated kernel reads the product anyway, the bias costs it nothing, unless it would
+    # then have to store the sum.
+    is_stored = value in around.results or _stays_in_memory(value, users)
+    return (bias, gelu) if gelu or is_stored else (None, None)
 
 
 def _stays_in_memory(tensor: Tensor, users: Mapping[Tensor, list[Node]]) -> bool:
