@@ -25,6 +25,7 @@ from fuser_dist.mesh.spec import parse_spec
 from fuser_dist.ops.attention_op import ScoresGradient
 from fuser_dist.ops.creation import Table
 from fuser_dist.ops.elementwise import OrderKey
+from fuser_dist.ops.experts import OneExpert
 from fuser_dist.ops.pointwise import Marker
 from fuser_dist.ops.reduction import UFUNCS
 from fuser_dist.ops.routing import RoutedRows
@@ -202,6 +203,6 @@ def test_every_rule_holds():
     for sample in samples:
         check_rule(rng, *sample)
         check_linearity(*sample)
-    # These exist only in one rank's own program, and so are never cut.
-    for op in set(declared_ops()) - {Table, RunTotals, LastPositions, ScoresGradient}:
+    # These exist only while tracing or in one rank's own program, and so are never cut.
+    for op in set(declared_ops()) - {Table, RunTotals, LastPositions, ScoresGradient, OneExpert}:
         assert any(isinstance(node.op, op) for node, *_ in samples), f"no call reaches {op}"
