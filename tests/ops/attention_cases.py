@@ -186,7 +186,10 @@ def vary_the_plan(patch, seed):
     """Small cases would all run in one block, and in the same way. This draws among the others."""
 
     def drawn(choice, chunks):
-        return random.Random(seed).choice([None, *choice.candidates((1, 2, 3))])
+        rng = random.Random(seed)
+        shares = rng.choice([None, *choice.candidates((1, 2, 3))])
+        is_whole = shares and shares.queries.stripes == 1 and rng.random() < 0.5
+        return shares._replace(chunks_backward=False) if is_whole else shares
 
     patch.setattr(sharing_out.Choice, "best", drawn)
     if seed % 3:

@@ -51,6 +51,8 @@ OTHERS = [
     lambda x, y, i: SCALED(ops.stop_gradient(x), ops.stop_gradient(y)),
     lambda x, y, i: ops.linear(x, y, precision="fp8"),
     lambda x, y, i: ops.grouped_mm(y, x, ops.arange(2, 6, 3), precision="fp8"),
+    lambda x, y, i: ops.experts(ops.linear, y, i[0, :, :2] % 2, y[:, :2], x),
+    lambda x, y, i: ops.attention(x, x, x, dropout_p=ops.tanh(y[0, 0]) ** 2, seed=3),
     lambda x, y, i: apply(OrderKey(), x),
     lambda x, y, i: apply(RoutedRows("x", 0.5), x, i > 2),
     lambda x, y, i: ops.gelu(x, "tanh"),
@@ -82,7 +84,7 @@ def harvest(f, arrays):
     def traced(*views):
         result, pullback = fuser.vjp(f, *views)
         pullback(fuser.tree_map(lambda out: ops.cos(ops.astype(out, np.float64)), result))
-        nodes = current_builder().nodes
+        nodes = [node for node in current_builder().nodes if type(node.op) is not OneExpert]
         values = evaluate(nodes, {v.tensor: a for v, a in zip(views, arrays, strict=True)})
         for node in nodes:
             found.append((node, *([values[t] for t in ts] for ts in (node.inputs, node.outputs))))
@@ -204,5 +206,5 @@ def test_every_rule_holds():
         check_rule(rng, *sample)
         check_linearity(*sample)
     # These exist only while tracing or in one rank's own program, and so are never cut.
-    for op in set(declared_ops()) - {Table, RunTotals, LastPositions, ScoresGradient, OneExpert}:
-        assert any(isinstance(node.op, op) for node, *_ in samples), f"no call reaches {op}"
+    wanted = set(declared_ops()) - {Table, RunTotals, LastPositions, ScoresGradient, OneExpert}
+    assert not [op for op in wanted if not any(isinstance(node.op, op) for node, *_ in samples)]

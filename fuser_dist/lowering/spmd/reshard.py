@@ -13,9 +13,8 @@ from fuser_dist.lowering.spmd.options import Option, Way, left_pending, shortlis
 from fuser_dist.lowering.spmd.pricing import Chooser
 from fuser_dist.lowering.spmd.propagate import Propagation, agreed, propagate, take_cuts
 from fuser_dist.lowering.spmd.scans import Continued, Preceding, Totals, totals_shardings
-from fuser_dist.lowering.spmd.sequences import SharedAttention
+from fuser_dist.lowering.spmd.sequences import Sent, SharedAttention
 from fuser_dist.lowering.spmd.settling import with_settled_results
-from fuser_dist.lowering.spmd.shares import Shares
 from fuser_dist.lowering.spmd.sharing_out import choose_shares
 from fuser_dist.lowering.spmd.splices import Splice
 from fuser_dist.mesh.cuts import plain_cut
@@ -47,7 +46,7 @@ class _Resharder(Mover):
         self.users, self.results = self.chooser.users, self.chooser.results
         self.returned: dict[Tensor, Tensor] = {}  # results that are strays, lying as planned
         self.chunks = chunks
-        self.shares: dict[Tensor, Shares | None] = {}  # of each attention, by its log of totals
+        self.attentions: dict[Tensor, Sent | None] = {}  # each by its log of totals
 
     def resharded(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Emits `node` with the moves before it, and ends a pending sum that has several uses."""
@@ -83,8 +82,7 @@ class _Resharder(Mover):
             results = self._shortlisted(node, inputs[0], *stages)
             self._note_strays(node, [tensor.placed for tensor in results])
             return results
-        if shares := self._shares(node, inputs):
-            results = SharedAttention(self, shares, node, inputs).results()
+        if results := self._shared_out(node, inputs):
             self._note_strays(node, [tensor.placed for tensor in results])
             return results
         option = option or self._chosen(node, [tensor.placed for tensor in inputs])
@@ -99,15 +97,16 @@ class _Resharder(Mover):
             return [self._scanned(node, op.running, moved[0], option.results[0])]
         return self.copy(node, moved, option.results)
 
-    def _shares(self, node: Node, inputs: list[Tensor]) -> Shares | None:
-        """For attention over a cut sequence. Its backward is shared out as it was."""
+    def _shared_out(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
+        """The results of attention over a cut sequence. Its backward is shared out as it was."""
         if type(node.op) not in (Attention, AttentionBackward):
-            return None
+            return ()
         name = node.outputs[1] if type(node.op) is Attention else node.inputs[-2]
-        if name not in self.shares:
-            planned = self.placements[node]
-            self.shares[name] = choose_shares(node, planned, inputs, self.rates, self.chunks)
-        return self.shares[name]
+        if name not in self.attentions:
+            shares = choose_shares(node, self.placements[node], inputs, self.rates, self.chunks)
+            self.attentions[name] = shares and Sent(shares, {})
+        sent = self.attentions[name]
+        return SharedAttention(self, sent, node, inputs).results() if sent else ()
 
     def _chosen(self, node: Node, given: list[Sharding]) -> Option:
         planned = self.placements[node]

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from fuser_dist import ops
 from fuser_dist.ir.dtypes import INT32, DType
@@ -107,11 +108,21 @@ def _positions(hides_padding: bool, ordered: bool, rank: int, counts: TensorView
     return ops.astype(ops.where(counts > 0, positions, _LAST * hides_padding), INT32)
 
 
+class Sent(NamedTuple):
+    """What backward takes over from forward."""
+
+    shares: Shares
+    chunks: dict[tuple[str, int], Tensor]  # of q, k and v, where it is as cheap to save those
+
+
 class SharedAttention:
     """Emits one attention, forward or backward, as a call for each pair of chunks."""
 
-    def __init__(self, mover: Mover, shares: Shares, node: Node, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, mover: Mover, sent: Sent, node: Node, inputs: Sequence[Tensor]) -> None:
         assert isinstance(node.op, Attention)
+        shares, self.kept = sent
+        if node.op.is_backward and not shares.chunks_backward:
+            shares = shares.unchunked()
         self.mover, self.shares, self.node = mover, shares, node
         self.queries, self.keys = shares.queries, shares.keys
         self.op, self.parts = node.op, node.op.parts(inputs)
@@ -210,14 +221,34 @@ class SharedAttention:
         shardings = [rows[0].placed._replace(shape=shape) for shape, _ in types]
         return list(self.mover.emit(op, *parts.operands(), shardings=shardings))
 
+    def _operands(self, side: Side, chunk: int, names: str) -> list[Tensor]:
+        """A chunk of q, or of k and v. Backward does not send again what forward has kept."""
+        if not self.op.is_backward or (names[0], 0) not in self.kept:
+            sent = self._sent(side, chunk, *(getattr(self.parts, name) for name in names))
+            if side.is_dealt_once and not self.op.is_backward:
+                self.kept.update(
+                    {(name, chunk): own for name, own in zip(names, sent, strict=True)}
+                )
+            return sent
+        found = []
+        for name in names:
+            chunks = [tensor for (own, _), tensor in self.kept.items() if own == name]
+            if len(chunks) > side.chunks:
+                target = self._at_work(side, chunks[0].shape[3])
+                chunks = [self._apply(side.joined, target, *chunks)]
+            found.append(chunks[chunk])
+        return found
+
     def _rows(self, i: int) -> list[Tensor]:
-        """A chunk of the queries, and of what backward takes beside them."""
-        p = self.parts
-        if not self.op.is_backward:
-            return self._sent(self.queries, i, p.q)
-        (log_total,) = self._sent(self.queries, i, p.log_total, padding=_NO_WEIGHT)
-        q, result, cotangent = self._sent(self.queries, i, p.q, p.result, p.cotangent)
-        return [q, result, log_total, cotangent]
+        """A chunk of the queries, and of what backward takes beside them.
+
+        Those travel apart, so that the others need not wait for the cotangent.
+        """
+        p, rows = self.parts, self._operands(self.queries, i, "q")
+        late = [(p.result, 0), (p.log_total, _NO_WEIGHT), (p.cotangent, 0)]
+        for tensor, padding in late if self.op.is_backward else ():
+            rows += self._sent(self.queries, i, tensor, padding=padding)
+        return rows
 
     def _calls(self) -> Iterator[tuple[int, int, list[Tensor]]]:
         """Row by row. The operands of each start to travel before the call ahead of it."""
@@ -228,7 +259,7 @@ class SharedAttention:
                 if row not in rows:
                     rows[row] = self._rows(row)
                 if column not in kv:
-                    kv[column] = self._sent(self.keys, column, self.parts.k, self.parts.v)
+                    kv[column] = self._operands(self.keys, column, "kv")
             yield i, j, self._call(i, j, rows[i], kv[j])
 
     def results(self) -> Sequence[Tensor]:

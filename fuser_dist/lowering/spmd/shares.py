@@ -74,6 +74,11 @@ class Side(NamedTuple):
         return self.travel in (Travel.GATHER, Travel.DEAL)
 
     @property
+    def is_dealt_once(self) -> bool:
+        """Whether a share is no larger than the shard that it is traded for."""
+        return self.travel is Travel.DEAL and self.groups * self.stripes == self.ranks
+
+    @property
     def senders(self) -> int:
         """How many ranks' rows a share has."""
         return self.ranks if self.moves else 1
@@ -170,6 +175,12 @@ class Side(NamedTuple):
         x = ops.permute_dims(x, (4, 0, 5, 2, 1, 3, 6))
         return ops.reshape(x, (self.batch, self.groups * self.heads, -1, last))
 
+    def joined(self, rank: int, *chunks: TensorView) -> TensorView:
+        """What a side without chunks and stripes gets, from the chunks that another one got."""
+        shape = (self.batch, self.heads, self.senders, -1, chunks[0].shape[3])
+        x = ops.concat([ops.reshape(own, shape) for own in chunks], 3)
+        return ops.reshape(narrow(x, 3, 0, self.piece), (*shape[:2], self.rows, shape[4]))
+
     def pick_rows(self, x: TensorView, axis: int, chunk: int, rank: int) -> TensorView:
         """Those of a share, from all rows of `x` if they move, and else from the rank's own."""
         if not self.moves:
@@ -194,6 +205,10 @@ class Shares(NamedTuple):
     queries: Side
     keys: Side
     axes: tuple[str, ...]
+    chunks_backward: bool = True  # if not, backward is a single call
+
+    def unchunked(self) -> "Shares":
+        return Shares(self.queries._replace(chunks=1), self.keys._replace(chunks=1), self.axes)
 
     def shape_of(self, side: Side, last: int) -> Shape:
         return side.batch, side.heads, side.rows, last

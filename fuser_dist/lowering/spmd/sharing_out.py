@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from fuser_dist.ir.dtypes import DType
+from fuser_dist.ir.dtypes import HALVES, DType
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.ir.target import Rates
@@ -20,13 +20,14 @@ from fuser_dist.ops.attention_op import Attention
 _CHUNKS = (1, 2, 4)
 _MOST_CHUNKS = 8  # that a user can ask for; the calls are the square of it
 _LOSS = 0.02  # of the compute, each time that the chunks double: calls end raggedly
+_LOSS_BACKWARD = 0.15  # of cuDNN's time for backward, if generated kernels take its place
 _LAUNCHES = 4  # for each call: it finds its tiles, and its results are merged
 
 
 def choose_shares(
     node: Node, planned: Placement, inputs: Sequence[Tensor], rates: Rates, chunks: int | None
 ) -> Shares | None:
-    """None if it runs as any other op does. Forward and backward get the same answer."""
+    """None if it runs as any other op does. Backward gets the answer of forward."""
     op, given = node.op, [tensor.placed for tensor in inputs]
     assert isinstance(op, Attention)
     if given[1].shape[2] < 2 or not any(own.cuts[2] for own in (*given[:2], planned.operands[0])):
@@ -56,7 +57,20 @@ class Choice:
         q, keys = self.needs[:2]
         stays = self._moving(self.needs) + self._compute(q.largest_shape(), keys.largest_shape(), q)
         prices = {None: stays} | {own: self._price(own) for own in self.candidates(counts)}
-        return min(prices, key=prices.__getitem__)
+        best = min(prices, key=prices.__getitem__)
+        if best is None or chunks or best.queries.chunks == 1 or not self._suits_cudnn(best):
+            return best
+        # Backward sends about twice as much as forward, and computes 2.5 times as much.
+        saved = 2 * (self._price(best.unchunked()) - prices[best])
+        lost = 2.5 * _LOSS_BACKWARD * self._compute_of(best)
+        return best._replace(chunks_backward=saved > lost)
+
+    def _suits_cudnn(self, shares: Shares) -> bool:
+        """Whether only its chunks make it compare positions, which cuDNN cannot."""
+        whole = shares.unchunked()
+        is_plain = self.op.is_plain and self.op.causal and not self.op.dropout_p
+        in_order = whole.queries.is_in_order and whole.keys.is_in_order
+        return is_plain and in_order and self.operands[0][1] in HALVES
 
     def _sources(self, first: int, cuts: Cuts) -> tuple[Sharding, Sharding]:
         """Of queries and keys, with those cuts of batch and heads that `cuts` leave room for."""
@@ -113,8 +127,16 @@ class Choice:
         is_masked = self.op.causal or self.op.formula.keep is not None
         return seconds * (2 if is_masked and staying and staying.cuts[2] else 1)
 
+    def _compute_of(self, shares: Shares) -> float:
+        sides, size = (shares.queries, shares.keys), self.needs[0].shape[3]
+        staying = next((own.source for own in sides if own.travel is Travel.STAY), None)
+        calls = shares.queries.chunks * shares.keys.chunks
+        q, k = (shares.shape_of(own, size) for own in sides)
+        seconds = calls * self._compute(q, k, staying) * (1 + _LOSS * math.log2(calls) / 2)
+        return seconds + (calls - 1) * _LAUNCHES * self.rates.kernel_seconds
+
     def _price(self, shares: Shares) -> float:
-        queries, keys, _ = shares
+        queries, keys = shares.queries, shares.keys
         (q, dtype, _), e = self.operands[0], self.needs[2].shape[3]
         leaves = [own.shape for own in self.needs[3:]]
         if any(map(_is_dense, leaves)) and queries.stripes * keys.chunks * queries.chunks > 1:
@@ -132,15 +154,9 @@ class Choice:
             wires = [on_the_wire(shares, side, last) for last in lasts if side.moves]
             return sum(route_price(*wire, dtype, self.rates) for wire in wires)
 
-        staying = next((own.source for own in (queries, keys) if own.travel is Travel.STAY), None)
-        calls = queries.chunks * keys.chunks
-        of_queries, of_keys = (shares.shape_of(own, q.shape[3]) for own in (queries, keys))
-        compute = calls * self._compute(of_queries, of_keys, staying)
-        compute *= 1 + _LOSS * math.log2(calls) / 2
-        compute += (calls - 1) * _LAUNCHES * self.rates.kernel_seconds
         first = sending(queries, q.shape[3], e), sending(keys, q.shape[3] + e)
         hidden = first[0] * (queries.chunks - 1) + first[1] * (keys.chunks - 1)
-        return price + sum(first) + max(compute, hidden)
+        return price + sum(first) + max(self._compute_of(shares), hidden)
 
 
 def _is_dense(shape: Shape) -> bool:
