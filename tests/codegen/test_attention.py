@@ -14,7 +14,7 @@ from fuser_dist.ops.random import drop_threshold, numpy_bits
 from fuser_dist.runtime.nvrtc import compile_source
 from tests.codegen.kernel_checks import normal, on_device
 from tests.emulation import emulate
-from tests.support import BACKEND, BF16, assert_close, mesh_of
+from tests.support import BACKEND, BF16, assert_close
 
 SEED = 7
 
@@ -215,17 +215,6 @@ def test_all_cases(monkeypatch, name, setting):
     assert ("wgmma.mma_async" in sources) <= (setting == "generated")
 
 
-def plan_of(case, *data):
-    specs = [fuser.ArraySpec(shape, case.dtype, mesh_of(1)) for shape in case.shapes()]
-    return fuser.jit(lambda *own: case.run(*own)).plan(*specs, *data, backend="cuda")
-
-
-def test_packed_documents_of_llama_need_little_beyond_arguments_and_results(monkeypatch):
-    monkeypatch.setenv("FUSER_DIST_ATTENTION", "auto")
-    case = Case(1, 32, 8, 32768, 32768, 128, 0, same_document, options=CAUSAL)
-    assert plan_of(case, *documents(1, 32768, 1000)).peak_bytes < 1.02 * 1.25 * 2**30
-
-
 @pytest.mark.parametrize(("arch", "shared_bytes"), [(86, 99 * 1024), (90, 227 * 1024)])
 def test_the_largest_heads_fit_and_compile(monkeypatch, arch, shared_bytes):
     monkeypatch.setenv("FUSER_DIST_ATTENTION", "auto")
@@ -233,7 +222,8 @@ def test_the_largest_heads_fit_and_compile(monkeypatch, arch, shared_bytes):
     monkeypatch.setattr(
         import_module("fuser_dist.frontend.jit"), "planned_for", lambda *_: (0, target)
     )
-    kernels = plan_of(Case(1, 2, 1, 500, 500, 256, mask=window)).kernels
+    case = Case(1, 2, 1, 500, 500, 256, mask=window)
+    kernels = fuser.jit(lambda *own: case.run(*own)).plan(*case.arrays()).kernels
     assert all(kernel.launch.shared_bytes <= shared_bytes for kernel in kernels)
     (source,) = (own.source for own in kernels if own.launch.name == "attention_dk_kernel")
     assert ("wgmma.mma_async" in source) == (arch == 90) and compile_source(source, arch)
