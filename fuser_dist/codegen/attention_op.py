@@ -41,6 +41,11 @@ class GeneratedAttention(GeneratedOp):
     def scheduler(self) -> str:
         return self.op.scheduler
 
+    @property
+    def can_spare(self) -> bool:  # type: ignore[override]
+        """Under a mask, blocks take their work from a counter, and need not all start at once."""
+        return not self.form.has_mask
+
     def __str__(self) -> str:
         return str(self.op)
 

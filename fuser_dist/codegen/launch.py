@@ -81,6 +81,7 @@ class Launch:
     # Its blocks share out the work however many they are, so no more than fit at once should run.
     persistent: bool = False
     cluster: int = 1
+    share: float | None = None  # of the time of a call that has several launches
 
 
 class Code(NamedTuple):

@@ -56,7 +56,8 @@ def transfer_seconds(transfer: Transfer, nbytes: int, rates: Rates) -> float:
 
 
 def step_seconds(kernel: Kernel, rates: Rates, previous: Step | None = None) -> float:
-    if isinstance(previous, Kernel) and previous.work is kernel.work:
+    share = kernel.launch.share if kernel.launch else None
+    if share is None and isinstance(previous, Kernel) and previous.work is kernel.work:
         return kernel_seconds(moved_bytes(kernel.scratch), rates)  # it finishes a reduction
     shapes = [place.layout.shape for place in kernel.reads]
     arithmetic = arithmetic_seconds(kernel.nodes[0], shapes, rates)
@@ -69,7 +70,10 @@ def step_seconds(kernel: Kernel, rates: Rates, previous: Step | None = None) -> 
         moved_bytes([p]) if kernel.call else min(moved_bytes([p]), largest * p.dtype.itemsize)
         for p in kernel.reads
     )
-    return kernel_seconds(read + moved_bytes(kernel.writes), rates, arithmetic)
+    share = 1 if share is None else share
+    return kernel_seconds(
+        int((read + moved_bytes(kernel.writes)) * share), rates, arithmetic * share
+    )
 
 
 def _with_meeting(kernel: Kernel, meeting: Meeting, seconds: float, rates: Rates) -> float:

@@ -14,7 +14,8 @@ template <bool HAS_BIAS> struct alignas(8) RowOfSoftmax { float offset, centre; 
 template <> struct alignas(16) RowOfSoftmax<true> { float offset, centre, log2_total, unused; };
 
 // Items come in sections of a few key heads, whose columns stay in the L2 cache. Within a section,
-// the longest come first. With a `counter`, whichever block is free takes the next item.
+// the longest come first. With a `counter`, whichever block is free takes the next item, so one that
+// had to wait for a transfer's multiprocessor holds nothing up.
 struct Schedule { int parts, section; int* counter; const int* ranking; };
 
 template <typename Plan> struct Stream {
@@ -124,10 +125,10 @@ template <typename Plan> struct Stream {
   template <typename KeptOf> METHOD void load(const Sources& from, const Grid<Plan>& grid, const Schedule& schedule, KeptOf kept_of) {
     const uint32 count = grid.sizes.batch * grid.sizes.key_heads * members_of(grid.sizes) * schedule.parts * grid.row_tiles();
     Tiles::prepare(from.first), Tiles::prepare(from.kept_first), Tiles::prepare(from.second);
-    for (uint32 number = blockIdx.x; number < count;) {
-      load_item(from, grid, item_at(number, grid, schedule), schedule.parts, kept_of);
+    for (uint32 number = blockIdx.x;; number += gridDim.x) {
       if (schedule.counter && threadIdx.x % 32 == 0) number = atomicAdd(schedule.counter, 1);
-      number = uniform(number) + gridDim.x;
+      if ((number = uniform(number)) >= count) break;
+      load_item(from, grid, item_at(number, grid, schedule), schedule.parts, kept_of);
     }
     post({0, 0, 0, 0, 0, -1});
     Tiles::finish_loads();

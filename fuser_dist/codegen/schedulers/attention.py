@@ -87,7 +87,12 @@ class _Lowering:
             self._forward(tilings[0])
         else:
             self._backward(tilings)
-        launches = (replace(own, scheduler=self.task.segment.scheduler) for own in self.launches)
+        products = {tiling.job.value + "_kernel": tiling.job.products for tiling in tilings}
+        shares = [products.get(own.name, 0) / sum(products.values()) for own in self.launches]
+        launches = (
+            replace(own, scheduler=self.task.segment.scheduler, share=share)
+            for own, share in zip(self.launches, shares, strict=True)
+        )
         return Code(tuple(launches), tuple(self.scratch))
 
     def _partial(self, whole: Array, tiling: Tiling, size: int = 0) -> Array:

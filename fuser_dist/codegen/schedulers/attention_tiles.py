@@ -34,6 +34,11 @@ class Job(Enum):
         """Whether its rows are those of two tensors: it then needs the weights' cotangents."""
         return self not in (Job.RESULT, Job.VALUES)
 
+    @property
+    def products(self) -> int:
+        """Of one step."""
+        return 2 + self.keeps_both + (self is Job.KEYS_AND_VALUES)
+
 
 class Form(NamedTuple):
     """All of an attention that its tiles depend on."""
