@@ -94,6 +94,8 @@ class Kernel:
     @cached_property
     def label(self) -> str:
         """What it computes, in a few words."""
+        if self.launch and self.launch.share is not None:
+            return self.launch.name.removesuffix("_kernel")
         if isinstance(self.work, Node):
             return str(self.work.op).partition("<")[0]
         names = [

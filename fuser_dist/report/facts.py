@@ -155,6 +155,8 @@ def step_rows(plan: RankPlan) -> tuple[list[StepRow], str]:
         code = f"{show(step.writes, True)} = " * bool(step.writes) + f"{verb}({operands})"
         if isinstance(step, Start):
             rows.append(StepRow(span, code, transfer_name(step)))
+        elif step.launch and step.launch.share == 0:  # it serves another launch of its call
+            rows.append(StepRow(span, code, step.label))
         else:
             notes = () if step.work in explained else _notes(step)
             rows.append(StepRow(span, code, step.label, notes))
