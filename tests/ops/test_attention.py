@@ -68,8 +68,7 @@ def llama(tokens, dtype):
     return [ArraySpec((1, heads, tokens, 128), dtype, mesh_of(1)) for heads in (32, 8, 8)]
 
 
-def test_packed_documents_of_32k_tokens_take_little_memory(monkeypatch):
-    monkeypatch.setenv("FUSER_DIST_ATTENTION", "auto")
+def test_packed_documents_of_32k_tokens_take_little_memory():
     documents = ArraySpec((1, 32768), np.int32, mesh_of(1))
     plan = with_gradients(packed).plan(*llama(32768, BF16), documents, backend="cuda")
     assert plan.peak_bytes < 2.5 * GIB
