@@ -13,7 +13,8 @@ from tests.emulation import emulate
 from tests.ops.attention_cases import HALVES, Case, vary_the_plan
 from tests.support import BACKEND, BF16, assert_close, mesh_of
 
-CASES = int(os.environ.get("FUSER_DIST_FUZZ_CASES", "300")) // 15
+# On a GPU each case compiles its own kernels, which takes seconds.
+CASES = int(os.environ.get("FUSER_DIST_FUZZ_CASES", "300")) // (75 if BACKEND == "cuda" else 15)
 GIB = 2**30
 
 
