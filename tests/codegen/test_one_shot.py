@@ -75,8 +75,8 @@ def test_only_small_sums_within_a_node_take_one_shot():
         plan = planned(lambda x: ops.exp(ops.max(x, axis=0)), (rows, 2048), **rates)
         return meetings(plan) == [ONE_SHOT]
 
-    assert taken(1) and taken(4)
-    assert not (taken(16) or taken(1, node_ranks=4) or taken(1, peer=False))
+    assert taken(1) and taken(2)
+    assert not (taken(4) or taken(1, node_ranks=4) or taken(1, peer=False))
 
 
 def test_a_sum_that_other_work_hides_is_left_to_nccl():

@@ -13,6 +13,8 @@ from fuser_dist.lowering.overlap.meetings import are_peers
 from fuser_dist.lowering.spmd.moves import Collective
 from fuser_dist.plan.cost import bus_share
 
+_MOST_EXTRA = 0.1  # of the links' latency, that its additional bytes may take
+
 
 def choose_one_shots(fusion: Fusion, rates: Rates, overlaps: bool) -> Fusion:
     """The nodes must be in their final order."""
@@ -47,7 +49,7 @@ def _is_small(node: Node, rates: Rates) -> bool:
         dtype = compute_dtype(dtype)  # as it travels
     nbytes, members = op.nbytes(dtype), len(op.group(op.source.mesh.last_rank))
     extra = nbytes * (WIRE_FACTOR * (members - 1) - bus_share(op.routine, members))
-    gains = rates.forces_peer or extra < rates.kernel_seconds * rates.link_bytes
+    gains = rates.forces_peer or extra < _MOST_EXTRA * rates.link_seconds * rates.link_bytes
     fits = nbytes <= MOST_BYTES
     return fits and gains and are_peers(op.source.mesh, op.mesh_axes, rates.node_ranks)
 
