@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import bench_precision
 import numpy as np
@@ -70,10 +71,10 @@ def normal(*shape: int, scale: float = 1.0) -> fuser.ShardedArray:
 
 def planned(f: Callable[..., Any], arrays: Sequence[Any], setting: str) -> tuple[Run, int]:
     """A run under one value of FUSER_DIST_PRODUCTS, and the number of its kernels."""
-    os.environ["FUSER_DIST_PRODUCTS"] = setting
     jitted = fuser.jit(lambda *own: f(*own))
-    jitted(*arrays)
-    kernels = jitted.plan(*arrays).kernels
+    with patch.dict(os.environ, FUSER_DIST_PRODUCTS=setting):
+        jitted(*arrays)
+        kernels = jitted.plan(*arrays).kernels
     if setting == "generated" and any(kernel.is_library for kernel in kernels):
         raise SystemExit(f"not generated: {kernels[0].notes}")
     return partial(jitted, *arrays), len(kernels)
@@ -152,7 +153,6 @@ def grouped_products() -> Iterator[Case]:
         return (y, *pullback(g))[which]
 
     ours = cache(lambda which: fuser.jit(partial(product, which)))
-    os.environ["FUSER_DIST_PRODUCTS"] = "auto"
     for count, k, n in EXPERTS:
         arrays = normal(EXPERT_ROWS, k), normal(count, k, n, scale=0.02), normal(EXPERT_ROWS, n)
         x, w, g = map(as_torch, arrays)

@@ -110,7 +110,9 @@ def cycles(form: Form, tiling: Tiling, multiprocessors: int) -> float:
         down += form.groups // 2
     if form.grouped_axis == "k":
         steps = steps / form.groups + 0.5
-    waves = ceil_div(form.batch * down * across, max(multiprocessors // tiling.cluster, 1))
+    filled = form.batch * down * across / max(multiprocessors // tiling.cluster, 1)
+    # The groups' lengths decide how full their last wave is. That too is half, on average.
+    waves = max(filled + 0.5, 1) if form.grouped_axis == "m" else math.ceil(filled)
     arithmetic = rows * columns * STEP_TERMS * 2 / _FLOPS_PER_CYCLE + _STEP_CYCLES
     loading = (rows + columns) * (_SHARED_ROW_CYCLES if shares else _ROW_CYCLES)
     multiplying = steps * max(arithmetic, loading) + _HANDOVER_CYCLES
