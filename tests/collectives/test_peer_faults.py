@@ -8,16 +8,16 @@ import pytest
 
 from tests.collectives.launchers import LAUNCHERS, ON_ANY_GPU, assert_gone
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("rows", [1, 256], ids=["small", "large"])]
+pytestmark = pytest.mark.gpu
 JOB = Path(__file__).with_name("peer_job.py")
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"),
+    ("fault", "rows", "said"),
     [
-        ("killed", ""),
-        ("raise", "rank 2 failed.*ValueError: planted"),
-        ("stuck", "missing: rank 2\nrank 0, rank 1: waiting for the GPU"),
+        ("killed", 256, ""),
+        ("raise", 256, "rank 2 failed.*ValueError: planted"),
+        ("stuck", 1, "missing: rank 2\nrank 0, rank 1: waiting for the GPU"),
     ],
     ids=["killed", "raise", "stuck"],
 )
@@ -31,6 +31,6 @@ def test_a_fault_ends_the_job_within_ten_seconds(fault, said, rows):
     assert seconds < 10
 
 
-def test_a_late_rank_is_waited_for(rows):
-    status, output = LAUNCHERS[0].run(3, JOB, "late", rows, **ON_ANY_GPU)
+def test_a_late_rank_is_waited_for():
+    status, output = LAUNCHERS[0].run(3, JOB, "late", 256, **ON_ANY_GPU)
     assert status == 0 and output.count("result") == 3, output

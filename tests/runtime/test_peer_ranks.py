@@ -1,5 +1,6 @@
 """Plans that use peer memory, on real ranks. On a GPU they meet through CUDA IPC."""
 
+import os
 import random
 
 import numpy as np
@@ -22,7 +23,8 @@ from tests.peer_programs import (
 from tests.support import BACKEND, BF16, assert_close, host, mesh_of
 
 pytestmark = pytest.mark.mpi(min_size=2)
-REPLAYS = 200 if BACKEND == "cuda" else 3
+# Processes take turns on one GPU, so each meeting lasts milliseconds.
+REPLAYS = 200 if os.environ.get("FUSER_DIST_TEST_ALL") else 24 if BACKEND == "cuda" else 3
 CUT = ("x", None)
 
 
