@@ -8,6 +8,7 @@ from fuser_dist.ir.target import Target
 
 MOST_THREADS = 512
 BLOCK = 128  # threads, where rows are short enough to share a block
+SHORT = 32  # vectors. A block of such rows needs more work, or starting it takes longer than it does
 BYTES_IN_FLIGHT = 64  # of one thread that streams through a row
 HELD_ELEMENTS = 32  # of one thread, if the row is in registers
 HELD_REGISTERS = 36
@@ -55,8 +56,11 @@ def choose_shape(rows: Rows, target: Target) -> RowShape:
     return held or _streaming(rows, target)
 
 
-def _spread(columns: int, items: int) -> tuple[int, int, int]:
-    """Threads along, rows across and items, for at most `items` a thread and few idle threads."""
+def _spread(columns: int, items: int, fewest: int = 4) -> tuple[int, int, int]:
+    """Threads along, rows across and items, for at most `items` a thread and few idle threads.
+
+    A short row gets at least the `fewest` threads: stores need more neighbours than loads do.
+    """
 
     def threads(count: int) -> int:
         need = ceil_div(columns, count)
@@ -66,11 +70,11 @@ def _spread(columns: int, items: int) -> tuple[int, int, int]:
     choices = [
         n for n in range(ceil_div(items, 2), items + 1) if threads(n) <= max(least, MOST_THREADS)
     ]
-    # A warp should read whole 128-byte lines.
-    along = max(
-        threads(min(choices, key=lambda n: (threads(n) * n, -n))), min(8, power_of_two(columns))
-    )
-    return along, max(1, BLOCK // along), ceil_div(columns, along)
+    # A warp should read whole 128-byte lines. With short rows, the next row has the rest of one.
+    fewest, block = (fewest, 2 * BLOCK) if columns <= SHORT else (8, BLOCK)
+    along = threads(min(choices, key=lambda n: (threads(n) * n, -n)))
+    along = max(along, min(fewest, power_of_two(columns)))
+    return along, max(1, block // along), ceil_div(columns, along)
 
 
 def _filling(rows: Rows, target: Target) -> int:
@@ -90,7 +94,8 @@ def _in_registers(rows: Rows, target: Target) -> RowShape | None:
     need = ceil_div(rows.columns, MOST_THREADS if busy else MOST_THREADS // 2)
     if need > most:
         return None
-    wanted = max(ceil_div(rows.columns, BLOCK), 16 // max(rows.loaded, 1))
+    nbytes = BYTES_IN_FLIGHT if rows.columns <= SHORT else 16
+    wanted = max(ceil_div(rows.columns, BLOCK), nbytes // max(rows.loaded, 1))
     along, across, items = _spread(
         rows.columns, max(need, min(most, wanted, _filling(rows, target)))
     )
@@ -167,7 +172,7 @@ def _streaming(rows: Rows, target: Target) -> RowShape:
     ):
         return RowShape(*_spread(rows.columns, 1), None, streams=True)
     if rows.columns <= items * most:
-        along, across, items = _spread(rows.columns, items)
+        along, across, items = _spread(rows.columns, items, 2 if rows.only_reads else 4)
         return RowShape(along, across, items, None, streams=True)
     most *= 1 + (rows.sweeps == 1 and rows.columns > 8 * items * most)
     parts = _parts(rows, rows.rows, most * items, target)

@@ -86,7 +86,7 @@ def _nest(problem: Problem, length: int, outer: bool, width: int, may_split: boo
         if side >= 8:
             useful = min(useful, power_of_two(ceil_div(processors * 1024, rows.extent)))
     else:
-        side, useful = 1, max(useful, min(8, power_of_two(columns.extent)))
+        side, useful = 1, max(useful, min(4, power_of_two(columns.extent)))
 
     # One large block for each row saves the first two kernels, if that fills most of the device.
     along = min(useful, BLOCK // side)

@@ -97,7 +97,8 @@ def schedule(problem: Problem, tiling: Tiling) -> LoopNest:
     room = min(MOST_SHARED, problem.target.shared_bytes * 2 // 3)  # padding adds up to a half
     area = min(TILE, power_of_two(room // held + 1) // 2)
     # Without vectors, lines start within sectors, and long lines of the output waste least.
-    threads, side = (THREADS, SIDE) if _crossing_width(tiling) > 1 else (2 * THREADS, SIDE // 2)
+    has_vectors = _crossing_width(tiling) > 1 and shape[along] % 2 == 0
+    threads, side = (THREADS, SIDE) if has_vectors else (2 * THREADS, SIDE // 2)
     height = min(power_of_two(shape[across]), max(side, area // power_of_two(shape[along])))
     length = min(power_of_two(shape[along]), area // height)
 
