@@ -18,7 +18,14 @@ def prepare_donation(values: list[Any], donated: Sequence[int], names: Sequence[
     for i in donated:
         if not values[i].storage.writable:
             raise TraceError(f"the argument {names[i]} is donated, but it is read-only")
-    for kept, lost in _overlaps(values, set(donated)):
+    # A rank whose shard is empty has no addresses to compare, and must still raise as the others.
+    owners = {values[i].storage: i for i in donated if not values[i].storage.donated_at}
+    twice = [
+        (i, owners[value.storage])
+        for i, value in enumerate(values)
+        if type(value) is ShardedArray and owners.get(value.storage, i) != i
+    ]
+    for kept, lost in twice or _overlaps(values, set(donated)):
         first, second = sorted((kept, lost))
         raise TraceError(
             f"the arguments {names[first]} and {names[second]} share memory, "

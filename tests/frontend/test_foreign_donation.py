@@ -5,6 +5,7 @@ import pytest
 
 import fuser_dist as fuser
 from fuser_dist import ops
+from fuser_dist.testing import run_ranks
 from tests.support import assert_matches, mesh_of
 
 grow = fuser.jit(lambda x: x * 5, donate_argnames="x")
@@ -52,3 +53,13 @@ def test_memory_that_is_wrapped_and_donated_twice(key):
     assert_matches(apart, np.full(8, 25))
     with pytest.raises(fuser.TraceError, match="was donated"):
         first.gather()
+
+
+def test_a_rank_with_an_empty_shard_refuses_a_shared_donation_too():
+    def rank():
+        x = fuser.shard(np.ones(1), mesh_of(2), ("x",))
+        with pytest.raises(fuser.TraceError, match="share memory"):
+            fuser.jit(lambda a, b: a + b, donate_argnames="a")(x, x)
+        assert_matches(grow(x), [5.0])
+
+    run_ranks(2, rank)
