@@ -8,7 +8,7 @@ from fuser_dist.ir.target import Target
 
 MOST_THREADS = 512
 BLOCK = 128  # threads, where rows are short enough to share a block
-SHORT = 32  # vectors. A block of such rows needs more work, or starting it takes longer than it does
+SHORT = 32  # vectors. With few such rows, starting a block takes longer than its work
 BYTES_IN_FLIGHT = 64  # of one thread that streams through a row
 HELD_ELEMENTS = 32  # of one thread, if the row is in registers
 HELD_REGISTERS = 36
