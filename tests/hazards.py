@@ -8,7 +8,6 @@ Through peer memory, a kernel makes the transfer. tests/races proves that other 
 rank's window only while that kernel runs. What is left to check is that nothing else needs it then.
 """
 
-from fuser_dist.ir.target import Rates
 from fuser_dist.plan.buffers import Role
 from fuser_dist.plan.steps import Kernel, Start, Wait
 
@@ -115,7 +114,7 @@ def across_ranks(plans):
         starts = (step.transfer for step in plan.steps if isinstance(step, Start))
         marks = [(own, own.meeting) for own in starts if other.rank in own.group]
         kernels = (step.meeting for step in plan.kernels if step.meeting)
-        cuts = [own.errand(Rates())[:5] for own in kernels if other.rank in own.transfer.group]
+        cuts = [own.errand[:5] for own in kernels if other.rank in own.transfer.group]
         return marks, cuts
 
     return [

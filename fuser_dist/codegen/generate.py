@@ -22,7 +22,7 @@ from fuser_dist.codegen.schedulers import (
 )
 from fuser_dist.codegen.schedulers.matmul_form import Form, find_form
 from fuser_dist.codegen.schedulers.matmul_meeting import MeetingKernel
-from fuser_dist.codegen.schedulers.matmul_tiles import Tiling, choose_sending_tiling, choose_tiling
+from fuser_dist.codegen.schedulers.matmul_tiles import Tiling, choose_tiling
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.errors import warn
 from fuser_dist.ir.layout import Layout
@@ -75,10 +75,8 @@ def matmul_choice(problem: Problem) -> tuple[Form, Tiling]:
 @lru_cache(maxsize=2048)
 def _matmul_choice(keyed: _Keyed) -> tuple[Form, Tiling] | str:
     try:
-        form, target, errand = find_form(keyed.problem), keyed.problem.target, keyed.problem.errand
-        if errand and errand.seconds:
-            return form, choose_sending_tiling(form, target, errand.seconds)
-        return form, choose_tiling(form, target)
+        form = find_form(keyed.problem)
+        return form, choose_tiling(form, keyed.problem.target)
     except Refusal as refusal:
         return str(refusal)
 

@@ -32,7 +32,6 @@ class Errand(NamedTuple):
     row_bytes: int
     order: str  # as `Meeting.order`
     offsets: tuple[int, int]  # the bytes before the source and the result, in their buffers
-    seconds: float = 0.0  # that its bytes take on the link, where the product's tile depends on it
 
     @property
     def part_bytes(self) -> int:

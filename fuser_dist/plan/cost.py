@@ -3,15 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from fuser_dist.codegen.schedulers.matmul_tiles import bare_seconds
+from fuser_dist.codegen.schedulers.matmul_tiles import bare_product
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Rates
 
 LIBRARY_START = 1.5  # times that of a generated kernel
-_CARRYING = 1.03  # a product's time while it makes a transfer, over that alone
-_FIRST_PIECE = 4  # times a kernel's start, to offer it, to copy it and to count it
+_HANDSHAKES = 5  # times a kernel's start, for a meeting's fences, counters and flags
 
 
 def kernel_seconds(nbytes: int, rates: Rates, arithmetic: float = 0.0) -> float:
@@ -62,15 +61,16 @@ def meeting_seconds(order: str, extents: Shape, library: float, link: float, rat
     would take `library` for it, and the transfer `link`. The kernel ends one latency after its last
     read, when it hears that the others have finished.
     """
-    latency = rates.link_seconds
-    moving = link + latency + rates.kernel_seconds
+    latency, sending = rates.link_seconds, link - rates.link_seconds
+    moving = link + latency + _HANDSHAKES * rates.kernel_seconds
     if not extents or not all(extents):
         return max(library, moving)
-    generated = bare_seconds(extents, rates)
-    product = max(generated, library) * _CARRYING
+    generated, waves = bare_product(extents, rates)
+    # The couriers' bytes slow the product as if memory served them alone.
+    product = max(generated, library) + sending * rates.link_bytes / rates.memory_bytes
     if order == "before":  # the first tile waits for its first piece
-        return max(product + latency + _FIRST_PIECE * rates.kernel_seconds, moving)
-    if order == "after":
-        sent = bare_seconds(extents, rates, link - latency)
-        return sent + product - generated + 2 * latency + rates.kernel_seconds
+        return max(product + latency + _HANDSHAKES * rates.kernel_seconds, moving)
+    if order == "after":  # the link waits for the first wave, and the last one hides nothing
+        last = (waves - math.ceil(waves) + 1) / waves
+        return max(generated / math.ceil(waves) + moving, product + last * sending + 2 * latency)
     return max(product, moving)

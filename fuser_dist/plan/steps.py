@@ -11,9 +11,7 @@ from fuser_dist.codegen.meeting import LONGEST_ROW, RUN_BYTES, Errand
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Kind, Node
-from fuser_dist.ir.target import Rates
 from fuser_dist.plan.buffers import Place
-from fuser_dist.plan.cost import bus_share
 from fuser_dist.plan.transfer import Transfer
 
 
@@ -34,7 +32,8 @@ class Meeting(NamedTuple):
     def places(self) -> tuple[Place, ...]:
         return self.source, self.result, self.window
 
-    def errand(self, rates: Rates) -> Errand:
+    @property
+    def errand(self) -> Errand:
         """Pieces follow the last axis if any member's product may need that, and else the bytes."""
         transfer, size = self.transfer, self.transfer.dtype.itemsize
         row = math.prod(transfer.shapes[0][-1:]) * size
@@ -42,9 +41,7 @@ class Meeting(NamedTuple):
             row = RUN_BYTES
         offsets = self.source.layout.offset * size, self.result.layout.offset * size
         sizes = len(transfer.group), transfer.whole_bytes, row
-        sent = transfer.whole_bytes * bus_share(transfer.routine, len(transfer.group))
-        seconds = sent / rates.link_bytes * (self.order == "after")
-        return Errand(transfer.routine, transfer.dtype, *sizes, self.order, offsets, seconds)
+        return Errand(transfer.routine, transfer.dtype, *sizes, self.order, offsets)
 
 
 @dataclass(frozen=True, eq=False)

@@ -136,7 +136,8 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
   METHOD void fetch(int member, const char* from, uint32 band, uint32 strip, uint32 number, uint64 ready) const {
     const uint32 first = strip * STRIP_BYTES + number % STRIP_RUNS * RUN_BYTES, column = first + lane() * 16;
     const uint32 at = (band * band_rows + number / STRIP_RUNS * PARCEL_RUNS) * ROW_BYTES + column;
-    copy<ROW_BYTES>(result + member * part_bytes, from, at, column < ROW_BYTES ? bytes_of(member) : 0, ready, least(RUN_BYTES, ROW_BYTES - first));
+    const uint32 sent = member == peers.me ? 0 : least(RUN_BYTES, ROW_BYTES - first);
+    copy<ROW_BYTES>(result + member * part_bytes, from, at, column < ROW_BYTES ? bytes_of(member) : 0, ready, sent);
   }
 
   // The parts come from this rank's own on, so that ranks read different members at any time.
@@ -149,7 +150,10 @@ template <typename T, Routine ROUTINE, int RANKS, int ROW_BYTES, int STRIP_BYTES
       const uint32 top = n / parcels / (lead * STRIPS) * lead, inside = n / parcels - top * STRIPS, height = least(lead, all - top);
       const uint32 band = (top + inside % height + uint32(peers.me) * bands) % all, strip = inside / height, member = band / bands;
       if (!(heard >> member & 1)) {
-        const uint64 ready = await(OFFERED, lane() == member, 0, epoch);
+        // Tiles of this rank's own rows start no sooner than the next member's. If they ran ahead,
+        // the others would no longer find their second operand in the L2 cache.
+        const uint32 next = member == peers.me ? (member + 1) % RANKS : member;
+        const uint64 ready = await(OFFERED, lane() == member || lane() == next, 0, epoch);
         offered = lane() == member ? ready : offered, heard |= 1 << member;
       }
       fetch(member, window(member), band % bands, strip, n % parcels, __shfl_sync(0xffffffffu, offered, member));

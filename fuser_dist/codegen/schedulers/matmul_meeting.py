@@ -17,7 +17,8 @@ from fuser_dist.codegen.tile_instructions import WARP_GROUP
 from fuser_dist.ir.target import Target
 
 _COURIERS = 3  # in a block
-_COPYING_REGISTERS, _SUMMING_REGISTERS = 56, 72  # of a courier, which holds eight vectors
+# A courier holds eight vectors. One that only copies can leave more to an epilogue that loads.
+_COURIER_REGISTERS, _FEWEST_REGISTERS = 72, 56
 _LEAST_LEAD = 768  # rows. With fewer, a wave reads its other operand faster than memory gives it.
 
 
@@ -65,7 +66,8 @@ class MeetingKernel(MatmulKernel):
             order = _SummedOrder(form, tiling, problem.target, errand)
         super().__init__(problem, form, tiling, nest, order)
         self.errand, self.when = errand, when
-        loading = _COPYING_REGISTERS if errand.routine == "allgather" else _SUMMING_REGISTERS
+        is_tight = errand.routine == "allgather" and form.loaded_bytes
+        loading = _FEWEST_REGISTERS if is_tight else _COURIER_REGISTERS
         multiplying = self.registers.multiplying
         self.registers = Registers(loading, 512 - loading - 2 * multiplying, multiplying)
         lead_rows = errand.whole_bytes

@@ -29,7 +29,6 @@ _CLUSTER_CYCLES = 2500  # to start and to end together
 # For each position of the epilogue, which has only four warps.
 _INSTRUCTION_CYCLES, _LOADED_BYTE_CYCLES, _STORED_BYTE_CYCLES = 0.02, 0.1, 0.03
 _INTERFERENCE = 0.1  # the share of the epilogue's time that it costs the steps beside it
-_LINK_MARGIN = 1.25  # a tile must keep up with a link that is so much faster than its rate
 
 
 class Tiling(NamedTuple):
@@ -137,31 +136,16 @@ def choose_tiling(form: Form, target: Target) -> Tiling:
     return best
 
 
-def sent_seconds(form: Form, tiling: Tiling, target: Target, link: float) -> float:
-    """Until the last tile has crossed a link, which takes `link` for all of them.
-
-    The link waits for the first wave, and has nothing to hide behind with the last.
-    """
-    count, tiles = target.multiprocessors, form.batch * math.prod(tiling.counts(form))
-    waves = tiles / max(count // tiling.cluster, 1)
-    alone, last = seconds(form, tiling, target.rates, count, 1.0), waves - math.ceil(waves) + 1
-    return max(alone / math.ceil(waves) + link, alone + link * last / waves)
-
-
-def choose_sending_tiling(form: Form, target: Target, link: float) -> Tiling:
-    """Behind a slow link, small tiles are worth their cost, since they start it sooner."""
-    options = choose_tiling(form, target), *candidates(form, target)
-    return min(options, key=lambda own: sent_seconds(form, own, target, link / _LINK_MARGIN))
-
-
 @lru_cache(maxsize=512)
-def bare_seconds(extents: tuple[int, ...], rates: Rates, link: float = 0.0) -> float:
-    """Of a dense product in half precision on the default target, and of sending its result.
+def bare_product(extents: tuple[int, ...], rates: Rates) -> tuple[float, float]:
+    """The seconds and the waves of a dense product in half precision, on the default target.
 
-    `extents` are its batch, rows, columns and terms.
+    `extents` are its batch, rows, columns and terms. The last wave may count as a fraction.
     """
     batch, rows, columns, terms = extents
     a, b = (Operand(0, Layout.dense((batch, n, terms))) for n in (rows, columns))
     form = Form(a, b, False, batch, rows, columns, terms, 1, 1, BFLOAT16, "", 0, 0, stored_bytes=2)
     target = Target(rates=rates)
-    return sent_seconds(form, choose_sending_tiling(form, target, link), target, link)
+    tiling, count = choose_tiling(form, target), target.multiprocessors
+    waves = batch * math.prod(tiling.counts(form)) * tiling.cluster / count
+    return seconds(form, tiling, rates, count, 1.0), waves

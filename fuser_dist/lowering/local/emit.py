@@ -52,9 +52,7 @@ def schedule_kernels(steps: Sequence[Kernel | Start], target: Target) -> list[Ke
             scheduled += _schedule_segment(step, step.work, target)
         elif step.meeting:
             masks = [place.layout.offset for place in step.reads[1:]]
-            scheduled.append(
-                replace(step, launch=alone(step.meeting.errand(target.rates), target, *masks))
-            )
+            scheduled.append(replace(step, launch=alone(step.meeting.errand, target, *masks)))
         else:
             scheduled += _schedule_call(step, step.work, target)
     return scheduled
@@ -74,7 +72,7 @@ def problem_of(step: Kernel, segment: Segment, target: Target) -> Problem:
     both |= {meeting.source.buffer} if meeting else set()
     in_place = tuple(i for i, place in enumerate(places) if place.buffer in both)
     renewed = tuple(i for i, place in enumerate(step.reads) if place in step.writes[:1])
-    errand = meeting.errand(target.rates) if meeting else None
+    errand = meeting.errand if meeting else None
     return Problem(segment, layouts, target, in_place, renewed, errand)
 
 

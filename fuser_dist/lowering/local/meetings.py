@@ -119,9 +119,8 @@ class _Meetings:
         kernel = product if isinstance(product.work, Segment) else generated_alone(product)
         assert isinstance(kernel.work, Segment)
         layouts = [place.layout for place in kernel.places]
-        errand = meeting.errand(self.target.rates)
-        form, tiling = matmul_choice(Problem(kernel.work, layouts, self.target, errand=errand))
-        _check(kernel, form, meeting, errand.row_bytes)
+        form, tiling = matmul_choice(Problem(kernel.work, layouts, self.target))
+        _check(kernel, form, meeting, meeting.errand.row_bytes)
         routine = meeting.transfer.routine
         why = f"generated in {tiling} tiles, with the {routine} {meeting.order} it by peer memory"
         others = (own for own in product.reasons if own.startswith("not fused"))
