@@ -1,5 +1,6 @@
 """Times an expert router, and the host's cost of a warm one-kernel call, beside torch.compile."""
 
+import argparse
 import timeit
 
 import torch
@@ -30,7 +31,21 @@ def host_microseconds(f, x) -> float:
     return min(batch() for _ in range(20))
 
 
+def double(x):
+    return x * 2 + 1
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--call-only", action="store_true", help="only the cost of our own call")
+    options = parser.parse_args()
+    x = torch.randn(1024, device="cuda")
+    call = f"{'host time of a warm call (us)':36}"
+    call += f" {host_microseconds(fuser.jit(double), wrapped(x)):10.1f}"
+    if options.call_only:
+        print(call)
+        return
+
     print(f"{torch.cuda.get_device_name()}\n{'':36} fuser_dist  torch.compile")
     for experts in (64, 256):
         logits = torch.randn(16384, experts, device="cuda")
@@ -39,13 +54,7 @@ def main() -> None:
         times = least_ms(lambda: ours(array)), least_ms(lambda: theirs(logits))  # noqa: B023
         label = f"top {CHOSEN} of {experts}, {len(ours.plan(array).kernels)} kernel (ms)"
         print(f"{label:36} {times[0]:10.4f} {times[1]:14.4f}")
-
-    def double(x):
-        return x * 2 + 1
-
-    x = torch.randn(1024, device="cuda")
-    times = host_microseconds(fuser.jit(double), wrapped(x)), host_microseconds(compiled(double), x)
-    print(f"{'host time of a warm call (us)':36} {times[0]:10.1f} {times[1]:14.1f}")
+    print(f"{call} {host_microseconds(compiled(double), x):14.1f}")
 
 
 if __name__ == "__main__":

@@ -9,11 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from fuser_dist.codegen.segment import Segment
 from fuser_dist.errors import BackendError, TraceError
 from fuser_dist.ir.domains import Domains
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.garbage import collecting_seldom, drop_dead_programs
 from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Rates, Target, current_rates
 from fuser_dist.lowering.local.emit import (
     insert_waits,
@@ -30,6 +32,7 @@ from fuser_dist.lowering.local.one_shots import place_one_shots
 from fuser_dist.lowering.local.products import generate_products
 from fuser_dist.lowering.local.segmenter import segment
 from fuser_dist.lowering.local.summaries import summarize_collectives
+from fuser_dist.lowering.local.turning import turn_operands
 from fuser_dist.lowering.memory.accumulation import accumulate
 from fuser_dist.lowering.memory.addresses import plan_memory
 from fuser_dist.lowering.memory.donation import has_own_addresses, overwrite_donated
@@ -48,6 +51,7 @@ from fuser_dist.lowering.spmd.partition import partition
 from fuser_dist.lowering.spmd.reshard import reshard
 from fuser_dist.lowering.spmd.simplify import simplify
 from fuser_dist.lowering.spmd.wide_sums import widen_sums
+from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.loops import Loop
 from fuser_dist.plan.plan import RankPlan
 
@@ -221,15 +225,19 @@ def _draft(
             return layouts[donations[i]] if i in donations else Layout.dense(shape)
         return domains[i].layout(shape) if i in domains else None
 
-    arrangement = Arrangement(local, layouts, [result_layout(i) for i in range(len(outputs))])
+    def arranged(own: Fusion) -> tuple[Arrangement, list[Place], list[Segment | Node]]:
+        made = Arrangement(own, layouts, [result_layout(i) for i in range(len(outputs))])
+        results = [made.place_of(t) or made.ensure_place(t) for t in made.fusion.outputs]
+        return made, results, segment(made, target)
+
+    arrangement, results, segments = arranged(local)
+    if target.backend != "cpu" and (turned := turn_operands(arrangement, segments)):
+        arrangement, results, segments = arranged(turned)
     dump("layouts", arrangement.fusion)
     inputs = tuple(arrangement.places[tensor] for tensor in local.inputs)
-    results = [
-        arrangement.place_of(t) or arrangement.ensure_place(t) for t in arrangement.fusion.outputs
-    ]
 
     pairs = {results[o]: inputs[i] for o, i in donations.items()}
-    work = make_steps(segment(arrangement, target), arrangement)
+    work = make_steps(segments, arrangement)
     work = overwrite_donated(generate_products(work, pairs, target), pairs)
     results = [inputs[donations[i]] if i in donations else p for i, p in enumerate(results)]
     work = hold_meetings(save_memory(work), target)

@@ -1,5 +1,6 @@
 """Ops that read or write at positions known only at run time."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,12 +10,13 @@ import numpy as np
 from fuser_dist import ops
 from fuser_dist.errors import ShapeError
 from fuser_dist.ir import dtypes
-from fuser_dist.ir.dtypes import BOOL, INT64, DType, compute_dtype
+from fuser_dist.ir.dtypes import BOOL, INT32, INT64, DType, compute_dtype
 from fuser_dist.ir.factors import Dim, Factor, Rule, Shape, broadcast_dims, dims
 from fuser_dist.ir.index import Index
 from fuser_dist.ir.nodes import Kind, Node, Op, Reader, Shard, Tensor, Type
 from fuser_dist.mesh.cuts import positions
 from fuser_dist.ops.arguments import as_axis, as_list, as_shape, broadcast_shapes, replaced
+from fuser_dist.ops.boundary import end_kernel
 from fuser_dist.ops.creation import Iota, full, iota, table
 from fuser_dist.ops.elementwise import add, clip, where
 from fuser_dist.ops.pointwise import Broadcasting, astype, broadcast_index
@@ -23,6 +25,8 @@ from fuser_dist.ops.reduction import UFUNCS
 from fuser_dist.ops.shape import broadcast_to, reshape
 from fuser_dist.ops.slicing import inset, narrow, pad
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
+
+_MANY_LOOK_UPS = 1 << 23  # so many pay for a kernel that prepares their indices
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,13 @@ class Gather(Op):
         if not inputs[0].size or not inputs[1].size:
             return [full(shard.shape, -0.0 if op.partial else 0, whole.dtype).tensor]
         index = _local_index(inputs[1], shard.operand_blocks(0, self.axis), whole.shape[self.axis])
-        return [apply(op, TensorView(inputs[0]), TensorView(index)).tensor]
+        x, picks = TensorView(inputs[0]), TensorView(index)
+        # Where neighbours look up different places, checking 64-bit indices again for each row
+        # would take longer than the memory does.
+        is_shared = math.prod(shard.shape) >= max(_MANY_LOOK_UPS, 16 * picks.size)
+        if is_shared and picks.shape[-1] > 1 and x.shape[self.axis] < 2**31:
+            picks = end_kernel(astype(clip(picks, -1, x.shape[self.axis]), INT32))
+        return [apply(op, x, picks).tensor]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 from fuser_dist import grad, jit, ops
 from fuser_dist.errors import ShapeError
 from fuser_dist.ir.target import Target
-from tests.codegen.kernel_checks import check, normal, on_device, planned
+from tests.codegen.kernel_checks import body, check, normal, on_device, planned, schedulers, softmax
 from tests.support import BF16
 
 
@@ -167,3 +167,31 @@ def test_a_scatter_repeats_bit_for_bit_and_keeps_an_infinity_in_its_place():
     first, second = (f(*map(on_device, arrays)).gather() for _ in range(2))
     assert first.tobytes() == second.tobytes()
     assert np.flatnonzero(~np.isfinite(first)).tolist() == [0]
+
+
+def test_shared_indices_are_checked_once(monkeypatch):
+    monkeypatch.setattr("fuser_dist.ops.indexing._MANY_LOOK_UPS", 1000)
+    x, index = normal(40, 50), integers(-50, 50, 70)
+    kernels = check(lambda x, i: ops.take(x, i, 1), lambda x, i: x[:, i], x, index)
+    assert ["checked(" in body(kernel) for kernel in kernels] == [True, False]
+    with pytest.raises(ShapeError, match="out of range"):
+        jit(lambda x, i: ops.take(x, i, 1))(on_device(x), on_device(index + 1 << 32)).gather()
+
+
+@pytest.mark.parametrize(
+    ("f", "oracle", "wanted"),
+    [
+        (lambda x: x.T.cumsum(1), None, ["transpose", "greedy"]),
+        (lambda x: x.cumsum(1).T, None, ["transpose", "greedy"]),
+        (lambda x: ops.softmax(x.T), lambda x: softmax(x.T), ["transpose", "normalization"]),
+        (lambda x: ops.softmax(x.T).T, lambda x: softmax(x, 0), ["normalization"]),
+        (
+            lambda x: ops.sort(x.cumsum(0).T),
+            lambda x: np.sort(x.cumsum(0).T),
+            ["greedy", "transpose", "greedy"],
+        ),
+    ],
+)
+def test_rows_are_read_in_the_order_in_which_they_are_written(f, oracle, wanted, monkeypatch):
+    monkeypatch.setattr("fuser_dist.lowering.local.turning._LEAST_SIZE", 1000)
+    assert schedulers(check(f, oracle or f, normal(72, 80))) == wanted

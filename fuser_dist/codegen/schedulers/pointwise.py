@@ -29,6 +29,7 @@ from fuser_dist.ops.pointwise import broadcast_index
 THREADS = 256
 BYTES_IN_FLIGHT = 32  # of one thread
 MOST_ITEMS = 8
+MOST_LOOK_UPS = 4  # of single elements. More take so many registers that fewer blocks run.
 MOST_UNROLLED = 4096  # instructions of one thread, by the ops' costs
 MOST_SHIFTS = 6  # reads that count as one, since each still takes a register
 ROLE = "item"
@@ -58,6 +59,8 @@ def schedule(problem: Problem) -> LoopNest:
         loaded = max(loaded - _shared_bytes(indexer, size), loaded // MOST_SHIFTS)
     waves = size // (nest.width * THREADS * 8 * problem.target.multiprocessors)
     count = max(1, min(BYTES_IN_FLIGHT // max(loaded, 1), MOST_ITEMS, waves, most // nest.width))
+    if nest.width == 1 and any(node.op.looks_up for node in problem.segment.nodes):
+        count = min(count, MOST_LOOK_UPS)
     nest.tile(vectors, P.BIDx, (count, P.Group), (THREADS, P.TIDx))
     nest.hold_last_groups()
     return nest
