@@ -66,8 +66,8 @@ class Inputs:
 
         def attend(q: Any, k: Any, v: Any, numbers: Any, slopes: Any) -> Any:
             cap = SOFTCAP if case.scores == "softcap" else None
-            if case.mask == "causal" and case.scores != "alibi":
-                return ops.attention(q, k, v, causal=True, softcap=cap)
+            if case.mask in ("causal", "all") and case.scores != "alibi":
+                return ops.attention(q, k, v, causal=case.mask == "causal", softcap=cap)
             mask = self.mask(ops.arange, ops.where, numbers, slopes)
             return ops.attention(q, k, v, mask=mask, softcap=cap)
 
@@ -117,8 +117,9 @@ class Inputs:
             return []
         if case.mask == "causal" and not case.scores:
             options["is_causal"] = True
-        elif case.mask != "used":
-            if case.batch * self.queries * case.tokens > MOST_STORED:
+        elif case.mask not in ("used", "all"):
+            lacks_groups = options["enable_gqa"] and backends == FUSED
+            if lacks_groups or case.batch * self.queries * case.tokens > MOST_STORED:
                 return []
             arange = partial(torch.arange, device="cuda", dtype=torch.int32)
             mask = self.mask(arange, torch.where, self.numbers, self.slopes)

@@ -52,6 +52,34 @@ CASES = [
     Case("decoding, unequal of 8k", 32, 8192, mask="padding", extent=8192, decodes=True),
     Case("decoding, one of 32k", 1, 32768, mask="used", extent=30000, decodes=True),
 ]
+# What cuDNN can run too. The planner's choice between the two rests on these.
+PLAIN_CASES = [
+    Case(
+        f"{mask} {batch}x{tokens}, {heads[0]}/{heads[1]} of {size}",
+        batch,
+        tokens,
+        heads,
+        size,
+        mask,
+    )
+    for batch, tokens, heads, size, mask in [
+        (1, 2048, (12, 12), 128, "causal"),
+        (1, 2048, (96, 96), 128, "causal"),
+        (1, 2048, (32, 8), 128, "causal"),
+        (32, 256, (32, 8), 128, "causal"),
+        (4, 4096, (32, 32), 128, "causal"),
+        (1, 8192, (8, 1), 128, "causal"),
+        (1, 16384, (16, 16), 128, "causal"),
+        (1, 32768, (16, 4), 128, "causal"),
+        (8, 1024, (12, 12), 64, "causal"),
+        (4, 2048, (32, 8), 64, "causal"),
+        (1, 8192, (32, 8), 64, "causal"),
+        (2, 4096, (32, 32), 96, "causal"),
+        (2, 4096, (16, 16), 128, "all"),
+        (16, 1024, (32, 8), 128, "all"),
+        (32, 512, (12, 12), 64, "all"),
+    ]
+]
 
 
 def work(
@@ -81,24 +109,31 @@ def speedups(times: dict[str, list[float]]) -> list[float]:
 def line(name: str, times: dict[str, list[float]]) -> str:
     cells = (" / ".join(f"{ms:.3f}" for ms in times.get(side, ())) for side in SIDES)
     ratios = " / ".join(f"{ratio:.2f}" for ratio in speedups(times))
-    return f"{name:<30}{''.join(f'{cell:>17}' for cell in cells)}{ratios:>14}"
+    return f"{name:<32}{''.join(f'{cell:>17}' for cell in cells)}{ratios:>14}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument(
+        "--plain", action="store_true", help="generated kernels where cuDNN can run"
+    )
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 10))
     parser.add_argument("--json", type=Path, help="a file for the times")
     options = parser.parse_args()
     options.sides = [side for side in SIDES if side in options.sides]
-    cases = [case for case in CASES if re.search(options.only, case.name)]
+    if options.plain:
+        os.environ["FUSER_DIST_ATTENTION"] = "generated"
+        options.sides = [side for side in options.sides if side != "flex"]
+    every = PLAIN_CASES if options.plain else CASES
+    cases = [case for case in every if re.search(options.only, case.name)]
     if not cases or options.processes < 1:
         parser.error("no case has such a name" if not cases else "--processes must be 1 or more")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     print(
-        f"{'ms, forward / with backward':<30}{''.join(f'{s:>17}' for s in SIDES)}{'speedup':>14}",
+        f"{'ms, forward / with backward':<32}{''.join(f'{s:>17}' for s in SIDES)}{'speedup':>14}",
         flush=True,
     )
 

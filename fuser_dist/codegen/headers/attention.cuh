@@ -10,7 +10,6 @@ DEVICE void attend(const Scores& rule, const Heads<Result>& results, const Heads
   constexpr int COUNT = Scores::COUNT, SUMS = sums_for(Plan::VALUE_SIZE);
   Stream<Plan> stream;
   const int team = stream.team();
-  stream.offer_first_turn(team);
   for (Item item; stream.next(item);) {
     float sums[SUMS] = {}, offsets[2] = {-infinity(), -infinity()}, totals[2] = {};
     if (item.steps) {
@@ -22,7 +21,6 @@ DEVICE void attend(const Scores& rule, const Heads<Result>& results, const Heads
       const auto start_scores = [&] {
         const char* const keys = stream.receive_firsts();
         step = stream.step();
-        stream.take_turn(team);
         Tiles::template dot_rows<Plan::KEY_SIZE, Plan::ROWS>(scores, queries, keys);
       };
       const auto softmax = [&](bool is_last) {
@@ -54,7 +52,6 @@ DEVICE void attend(const Scores& rule, const Heads<Result>& results, const Heads
       };
 
       start_scores();
-      stream.pass_turn(team);
       Tiles::template wait<0>();
       softmax(item.steps == 1);
       rule.pack(weights, [&](int i) { return scores[i]; });
@@ -62,16 +59,13 @@ DEVICE void attend(const Scores& rule, const Heads<Result>& results, const Heads
       for (int left = item.steps - 1; left; --left) {
         start_scores();
         Tiles::weigh_rows(sums, weights, stream.receive_seconds());
-        stream.pass_turn(team);
         Tiles::template wait<1>();
         softmax(left == 1);
         stream.keep_order();
         finish_sums();
         rule.pack(weights, [&](int i) { return scores[i]; });
-        if (!Plan::SKIPS_SHRINKING || __ballot_sync(~0u, shrinks[0] != 1 || shrinks[1] != 1)) {
 #pragma unroll
-          for (int i = 0; i < SUMS; ++i) sums[i] *= shrinks[half_of(i)];
-        }
+        for (int i = 0; i < SUMS; ++i) sums[i] *= shrinks[half_of(i)];
       }
       Tiles::weigh_rows(sums, weights, stream.receive_seconds());
       finish_sums();
@@ -88,7 +82,6 @@ DEVICE void attend(const Scores& rule, const Heads<Result>& results, const Heads
     }
     stream.rejoin();
   }
-  stream.take_last_turn(team);
 }
 
 template <typename Plan, typename Scores> DEVICE float weight_of(const Scores& rule, float score, const RowOfSoftmax<Plan::HAS_BIAS>& row) {
@@ -129,7 +122,6 @@ DEVICE void differentiate_queries(const Scores& rule, const Outcome<T>& outcome,
   constexpr int COUNT = Scores::COUNT;
   Stream<Plan> stream;
   const int team = stream.team();
-  stream.offer_first_turn(team);
   for (Item item; stream.next(item);) {
     RowOfSoftmax<Plan::HAS_BIAS> rows[2];
 #pragma unroll
@@ -146,10 +138,8 @@ DEVICE void differentiate_queries(const Scores& rule, const Outcome<T>& outcome,
       uint32 words[COUNT / 2];
       const char* const keys = stream.receive_firsts();
       const Step step = stream.step();
-      stream.take_turn(team);
       Tiles::template dot_rows<Plan::KEY_SIZE, Plan::ROWS>(scores, queries, keys);
       Tiles::template dot_rows<Plan::VALUE_SIZE, Plan::ROWS>(pulls, queries + Plan::ROWS * stream.KEY_BYTES, stream.receive_seconds());
-      stream.pass_turn(team);
       const auto spared = rule.spared(item, step);
 
       Tiles::template wait<1>(), pin(scores);
@@ -170,7 +160,6 @@ DEVICE void differentiate_queries(const Scores& rule, const Outcome<T>& outcome,
     for (int half = 0; half < 2; ++half) rule.template store_row<Plan::KEY_SIZE>(gradients, item, half, sums, rule.numbers.scale);
     stream.rejoin();
   }
-  stream.take_last_turn(team);
 }
 
 // Its rows are keys and values, and its columns the queries of all heads in the group. Where the
@@ -182,7 +171,6 @@ DEVICE void differentiate_keys(const Scores& rule, const Heads<Result>& of_keys,
   constexpr bool FOR_KEYS = Plan::KEEPS_BOTH, FOR_VALUES = Plan::FOR_VALUES;
   Stream<Plan> stream;
   const int team = stream.team();
-  stream.offer_first_turn(team);
   for (Item item; stream.next(item);) {
     float key_sums[sums_for(Plan::KEY_SIZE)] = {}, value_sums[sums_for(Plan::VALUE_SIZE)] = {};
     const char* const keys = item.steps ? stream.receive_rows(team) : nullptr;
@@ -193,11 +181,9 @@ DEVICE void differentiate_keys(const Scores& rule, const Heads<Result>& of_keys,
       const char* const queries = stream.receive_firsts();
       const Step step = stream.step();
       const auto* const columns = stream.softmaxes();
-      stream.take_turn(team);
       Tiles::template dot_rows<Plan::KEY_SIZE, Plan::ROWS>(scores, keys, queries);
       const char* const cotangents = stream.receive_seconds();
       if constexpr (FOR_KEYS) Tiles::template dot_rows<Plan::VALUE_SIZE, Plan::ROWS>(pulls, keys + Plan::ROWS * stream.KEY_BYTES, cotangents);
-      stream.pass_turn(team);
       const auto spared = rule.spared(item, step);
 
       Tiles::template wait<FOR_KEYS>(), pin(scores);
@@ -227,5 +213,4 @@ DEVICE void differentiate_keys(const Scores& rule, const Heads<Result>& of_keys,
     }
     stream.rejoin();
   }
-  stream.take_last_turn(team);
 }

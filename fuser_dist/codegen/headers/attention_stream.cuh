@@ -153,8 +153,8 @@ template <typename Plan> struct Stream {
 
     // While the teams finish the item before, what they will wait for comes as far as the L2 cache.
     const int own_head = Plan::TRANSPOSED ? item.key_head : item.key_head * group + item.member;
-    if constexpr (Plan::PREFETCHES && Plan::KEEPS_BOTH && !Plan::TRANSPOSED) Tiles::template prefetch<Plan::VALUE_SIZE>(from.results, item.batch, own_head, item.row);
-    if (Plan::PREFETCHES && left) {
+    if constexpr (Plan::KEEPS_BOTH && !Plan::TRANSPOSED) Tiles::template prefetch<Plan::VALUE_SIZE>(from.results, item.batch, own_head, item.row);
+    if (Plan::HEADS == 1 && left) {
       Tiles::template prefetch<Plan::KEY_SIZE>(from.kept_first, item.batch, own_head, item.row);
       if constexpr (Plan::KEEPS_BOTH) Tiles::template prefetch<Plan::VALUE_SIZE>(from.kept_second, item.batch, own_head, item.row);
     }
@@ -204,29 +204,12 @@ template <typename Plan> struct Stream {
 
   // The assembler would move a wait for products ahead of the arithmetic that should hide them, but
   // not across a loop. This wait for the seconds in hand is one, and returns at once.
-  METHOD void keep_order() const {
-    if constexpr (Plan::KEEPS_ORDER) receive_seconds();
-  }
+  METHOD void keep_order() const { receive_seconds(); }
 
   // These come with the firsts.
   METHOD const Softmax* softmaxes() const { return shared().softmaxes[firsts.ring.stage]; }
   METHOD Step step() const {
     const auto own = shared().steps[firsts.ring.stage];
     return {own.column_and_flag & ~1, own.member, bool(uniform(own.column_and_flag) & 1)};
-  }
-
-  // Teams start their products in turn, so that one's softmax runs beside another's products.
-  static constexpr bool TURNS = Plan::TAKES_TURNS && TEAMS > 1;
-  DEVICE void offer_first_turn(int team) {
-    if (TURNS && team == TEAMS - 1) pass_turn(team);
-  }
-  DEVICE void take_turn(int team) {
-    if constexpr (TURNS) sync_some(1 + team, 256);
-  }
-  DEVICE void pass_turn(int team) {
-    if constexpr (TURNS) signal_some(team == TEAMS - 1 ? 1 : 2 + team, 256);
-  }
-  DEVICE void take_last_turn(int team) {
-    if (team == 0) take_turn(team);
   }
 };

@@ -63,7 +63,8 @@ template <typename Plan> struct Grid {
     }
   }
 
-  // A warp looks at a tile's scores, until it has seen both kinds. Distant queries come first.
+  // A warp looks at a tile's scores, until it has seen both kinds. Queries far apart come first, the
+  // first and the last among them.
   template <typename Keeps> METHOD Range examine(const Area& area, Keeps keeps) const {
     constexpr int KEYS = Plan::TRANSPOSED ? POSITIONS : Plan::COLUMNS, QUERIES = Plan::TRANSPOSED ? Plan::COLUMNS : POSITIONS;
     constexpr int ROUNDS = (QUERIES + 7) / 8;
@@ -71,7 +72,8 @@ template <typename Plan> struct Grid {
     for (int round = 0; round < ROUNDS * (area.member.high + 1) && (all || !some); ++round) {
 #pragma unroll
       for (int i = 0; i < QUERIES / ROUNDS * KEYS / 32; ++i) {
-        const int query = Min::of<int>(area.query.low + round % ROUNDS + i / (KEYS / 32) * ROUNDS, area.query.high);
+        const int stretch = i / (KEYS / 32), inside = stretch % 2 ? ROUNDS - 1 - round % ROUNDS : round % ROUNDS;
+        const int query = Min::of<int>(area.query.low + stretch * ROUNDS + inside, area.query.high);
         const int key = Min::of<int>(area.key.low + i % (KEYS / 32) * 32 + threadIdx.x % 32, area.key.high);
         const bool kept = keeps(Spot{area.batch, area.key_head, round / ROUNDS, query, key});
         some |= kept, all &= kept;

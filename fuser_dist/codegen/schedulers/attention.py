@@ -27,7 +27,7 @@ from fuser_dist.mesh.parallel_type import ParallelType as P
 
 _LATE_SCALES = 1e-30, 16  # between these, a factor may wait until the maximum is taken
 _SURVEY_THREADS, _JOIN_THREADS = 1024, 128
-_RANKED_WAVES = 12  # with more, the order of the items hardly matters
+_RANKED_WAVES = 8  # with more, the order of the items hardly matters
 _MOST_RANKED = 4096  # tiles of rows
 
 
@@ -310,10 +310,9 @@ class _Kernel:
 
         # On Hopper a whole warp group gives its registers to the teams, and one of its warps loads.
         gives = form.warp_groups and tiling.teams > 1
-        loading, multiplying = (24, 240) if tiling.teams == 2 else (32, 160)
         out.line("Stream<Plan>::start();")
         with out.scope(f"if (Stream<Plan>::team() == {tiling.teams})"):
-            out.line(*[f"lower_registers<{loading}>();"] * gives)
+            out.line(*["lower_registers<24>();"] * gives)
             with out.scope(f"if (uniform(threadIdx.x / 32) == {4 * tiling.teams})"):
                 out.line(
                     f"const Stream<Plan>::Sources sources = {{{', '.join(maps)}, {rows}}};",
@@ -321,7 +320,7 @@ class _Kernel:
                     f"    [&](int batch, int key_head, int tile, int word) {{ return {found}; }});",
                 )
         with out.scope("else"):
-            out.line(*[f"raise_registers<{multiplying}>();"] * gives, call)
+            out.line(*["raise_registers<240>();"] * gives, call)
         return out.launch(tiling.job.value, self._nest(WARP_GROUP if gives else 32))
 
     def _nest(self, loaders: int) -> LoopNest:
@@ -347,12 +346,7 @@ class _Kernel:
             "KEEPS_BOTH": job.keeps_both,
             "FOR_VALUES": job in (Job.KEYS_AND_VALUES, Job.VALUES),
             "IN_PARTS": tiling.parts > 1,
-            "TAKES_TURNS": tiling.takes_turns and form.warp_groups,
-            "KEEPS_ORDER": tiling.keeps_order and form.warp_groups,
-            "PREFETCHES": tiling.prefetches and tiling.heads == 1,
-            "READS_ONCE": tiling.items(form) == form.batch * form.key_heads * tiling.parts
-            and tiling.once,
-            "SKIPS_SHRINKING": tiling.skips_shrinking,
+            "READS_ONCE": tiling.items(form) == form.batch * form.key_heads * tiling.parts,
             "RAGGED_ROWS": form.rows(job) % (tiling.rows // tiling.heads) > 0,
             "RAGGED_COLUMNS": form.columns(job) % tiling.columns > 0,
             "HAS_MASK": form.has_mask,

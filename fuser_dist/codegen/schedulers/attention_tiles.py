@@ -12,7 +12,8 @@ FEW_QUERIES = TEAM_ROWS // 2
 LARGEST_HEAD = 256
 _NOTES_BYTES = 512  # of barriers, and of what the loader tells the teams
 _MOST_STAGES, _MOST_PARTS = 4, 64
-_LEAST_STEPS = 2, 16  # of a part: where blocks would be idle, and where they would be uneven
+# The steps that make a part worth its join: with idle blocks, one uneven wave, or up to two.
+_LEAST_STEPS = 2, 16, 64
 _SECTION_HEADS, _SECTION_BYTES = 8, 24 << 20
 
 
@@ -81,11 +82,6 @@ class Tiling(NamedTuple):
     kept_stages: int = 1  # with 2, the next item's rows load during this one
     heads: int = 1  # that share a tile's rows
     parts: int = 1
-    takes_turns: bool = True
-    keeps_order: bool = True
-    prefetches: bool = True
-    once: bool = True
-    skips_shrinking: bool = False
 
     @property
     def teams(self) -> int:
@@ -174,5 +170,6 @@ def _in_parts(form: Form, tiling: Tiling, target: Target) -> Tiling:
     steps = tiling.column_tiles(form) * (form.group if tiling.job.transposed else 1)
     parts = min(blocks // items, steps // _LEAST_STEPS[0])
     if form.has_mask and tiling.row_tiles(form) > 1 and 2 * items < 3 * blocks:
-        parts = max(parts, min(ceil_div(2 * blocks, items), steps // _LEAST_STEPS[1]))
+        least = _LEAST_STEPS[1 + (items > blocks)]
+        parts = max(parts, min(ceil_div(2 * blocks, items), steps // least))
     return tiling._replace(parts=min(max(parts, 1), _MOST_PARTS))

@@ -24,6 +24,7 @@ from fuser_dist.ops.creation import Full, Iota
 _SETTINGS = ("auto", "generated", "library", "mma")
 _LEAST_ARCH = 80
 _FEW_KEYS = 256  # with more, few queries gain by sharing tiles and by splitting the keys
+_MANY_ROWS = 256  # keys for each multiprocessor, from which a causal kernel fills its waves well
 _MOST_ROWS = 2**30  # of all heads together, so that items are numbered in 32 bits
 
 
@@ -89,4 +90,8 @@ def offer_attention(node: Node, around: Surroundings) -> Offer | str | None:
 def _library_wins(op: Attention, node: Node, form: Form, target: Target) -> bool:
     if op.library in target.missing or op.refusal(target, *node.inputs):
         return False
-    return form.queries > FEW_QUERIES or form.keys <= _FEW_KEYS
+    if form.queries <= FEW_QUERIES:
+        return form.keys <= _FEW_KEYS
+    rows = form.batch * form.key_heads * form.keys / target.multiprocessors
+    is_large = form.key_size == form.value_size == 128 and rows >= _MANY_ROWS
+    return not (form.warp_groups and op.causal and is_large and not form.has_dropout)
