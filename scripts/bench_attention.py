@@ -52,7 +52,7 @@ CASES = [
     Case("decoding, unequal of 8k", 32, 8192, mask="padding", extent=8192, decodes=True),
     Case("decoding, one of 32k", 1, 32768, mask="used", extent=30000, decodes=True),
 ]
-# What cuDNN can run too. The planner's choice between the two rests on these.
+# What cuDNN can run too. They show where the planner should leave it.
 PLAIN_CASES = [
     Case(
         f"{mask} {batch}x{tokens}, {heads[0]}/{heads[1]} of {size}",

@@ -9,6 +9,7 @@ from typing import Any
 from fuser_dist.codegen.generated_op import GeneratedOp
 from fuser_dist.codegen.launch import Code
 from fuser_dist.codegen.schedulers import attention
+from fuser_dist.codegen.schedulers.attention_kernel import Task
 from fuser_dist.codegen.schedulers.attention_tiles import Form, Tiling
 from fuser_dist.codegen.segment import Frame, Segment
 from fuser_dist.codegen.tile_instructions import can_map
@@ -102,7 +103,7 @@ def _code(call: GeneratedAttention, layouts: tuple[Layout, ...], target: Target)
             noise.append((TensorView(parts.noise[2]) + TensorView(parts.noise[3])).tensor)
     ends = call.taken(operands), tuple(Tensor(*own) for own in call.infer())
     segment = Segment(op.scheduler, Frame((), ()), (), tuple(builder.nodes), *ends, frozenset(), ())
-    task = attention.Task(
+    task = Task(
         form,
         segment,
         layouts,

@@ -1,5 +1,6 @@
 """Generated attention against float64, on both sets of tile instructions."""
 
+import os
 from collections.abc import Callable
 from importlib import import_module
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from fuser_dist.ops.random import drop_threshold, numpy_bits
 from fuser_dist.runtime.nvrtc import compile_source
 from tests.codegen.kernel_checks import normal, on_device
 from tests.emulation import emulate
-from tests.support import BACKEND, BF16, assert_close
+from tests.support import BACKEND, BF16, assert_close, mesh_of
 
 SEED = 7
 
@@ -206,24 +207,53 @@ def test_small_cases(monkeypatch, name):
     SMALL[name].check()
 
 
+RUNS = [(name, setting) for name in SMALL | LARGE for setting in ("generated", "mma")]
+if int(os.environ.get("FUSER_DIST_FUZZ_CASES", "300")) <= 300:  # each takes two seconds
+    FEW = "many documents", "window", "size 256", "one query", "stored", "odd dropout"
+    RUNS = [(name, "generated") for name in FEW] + [("sizes 80 and 136", "mma")]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("setting", ["generated", "mma"])
-@pytest.mark.parametrize("name", SMALL | LARGE)
-def test_all_cases(monkeypatch, name, setting):
+@pytest.mark.parametrize(("name", "setting"), RUNS)
+def test_larger_cases(monkeypatch, name, setting):
     monkeypatch.setenv("FUSER_DIST_ATTENTION", setting)
     sources = "".join(kernel.source for kernel in (SMALL | LARGE)[name].check())
-    assert ("wgmma.mma_async" in sources) <= (setting == "generated")
+    assert setting == "generated" or "wgmma.mma_async" not in sources
+
+
+@pytest.mark.parametrize(
+    ("case", "is_generated"),
+    [
+        (Case(1, 32, 8, 8192, 8192, 128, options=CAUSAL), True),
+        (Case(1, 32, 8, 8192, 8192, 128, options=CAUSAL | {"dropout_p": 0.1}), False),
+        (Case(1, 12, 12, 2048, 2048, 128, options=CAUSAL), False),
+        (Case(1, 12, 12, 2048, 2048, 256), True),
+        (Case(1, 32, 8, 1, 8192, 128), True),
+    ],
+)
+def test_forward_and_backward_leave_cudnn_together(monkeypatch, case, is_generated):
+    kernels = kernels_on(monkeypatch, Target(), case)
+    assert {kernel.is_library for kernel in kernels if kernel.call} == {not is_generated}
+
+
+def test_an_unknown_setting_is_an_error(monkeypatch):
+    with pytest.raises(fuser.BackendError, match="FUSER_DIST_ATTENTION is 'fast'; it may be auto"):
+        kernels_on(monkeypatch, Target(), LARGE["plain"], "fast")
+
+
+def kernels_on(monkeypatch, target, case, setting="auto"):
+    monkeypatch.setenv("FUSER_DIST_ATTENTION", setting)
+    monkeypatch.setattr(
+        import_module("fuser_dist.frontend.jit"), "planned_for", lambda *_: (0, target)
+    )
+    specs = [fuser.ArraySpec(shape, case.dtype, mesh_of(1)) for shape in case.shapes()]
+    return fuser.jit(lambda *own: case.run(*own)).plan(*specs).kernels
 
 
 @pytest.mark.parametrize(("arch", "shared_bytes"), [(86, 99 * 1024), (90, 227 * 1024)])
 def test_the_largest_heads_fit_and_compile(monkeypatch, arch, shared_bytes):
-    monkeypatch.setenv("FUSER_DIST_ATTENTION", "auto")
     target = Target(arch=arch, shared_bytes=shared_bytes)
-    monkeypatch.setattr(
-        import_module("fuser_dist.frontend.jit"), "planned_for", lambda *_: (0, target)
-    )
-    case = Case(1, 2, 1, 500, 500, 256, mask=window)
-    kernels = fuser.jit(lambda *own: case.run(*own)).plan(*case.arrays()).kernels
+    kernels = kernels_on(monkeypatch, target, Case(1, 2, 1, 500, 500, 256, mask=window))
     assert all(kernel.launch.shared_bytes <= shared_bytes for kernel in kernels)
     (source,) = (own.source for own in kernels if own.launch.name == "attention_dk_kernel")
     assert ("wgmma.mma_async" in source) == (arch == 90) and compile_source(source, arch)

@@ -24,7 +24,8 @@ from fuser_dist.ops.creation import Full, Iota
 _SETTINGS = ("auto", "generated", "library", "mma")
 _LEAST_ARCH = 80
 _FEW_KEYS = 256  # with more, few queries gain by sharing tiles and by splitting the keys
-_MANY_ROWS = 256  # keys for each multiprocessor, from which a causal kernel fills its waves well
+_FASTER_LENGTHS = range(1024, 8193)
+_MANY_KEYS = 384  # for each multiprocessor: three waves of backward's tiles
 _MOST_ROWS = 2**30  # of all heads together, so that items are numbered in 32 bits
 
 
@@ -92,6 +93,14 @@ def _library_wins(op: Attention, node: Node, form: Form, target: Target) -> bool
         return False
     if form.queries <= FEW_QUERIES:
         return form.keys <= _FEW_KEYS
-    rows = form.batch * form.key_heads * form.keys / target.multiprocessors
-    is_large = form.key_size == form.value_size == 128 and rows >= _MANY_ROWS
-    return not (form.warp_groups and op.causal and is_large and not form.has_dropout)
+    # cuDNN stays but for the kind of case in which a generated kernel was timed to be faster.
+    return not (
+        form.warp_groups
+        and op.causal
+        and not form.has_dropout
+        and form.group > 1
+        and form.key_size == form.value_size == 128
+        and form.queries == form.keys
+        and form.keys in _FASTER_LENGTHS
+        and form.batch * form.key_heads * form.keys >= _MANY_KEYS * target.multiprocessors
+    )
