@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,11 +27,13 @@ from fuser_dist.mesh.spec import spell
 from fuser_dist.runtime.foreign import is_array
 
 _PLANNED_NODES = 24_000  # in all the trial plans of one search
+_TRACED_NODES = 60_000  # in all traces, after which a sketch makes do with a similar one
 _SHORT = 400  # nodes, of a program that is priced exactly
 _FEWEST_PLANS, _MOST_PLANS = 12, 80
 _CHECKS = 3  # plans of the whole program, which correct the estimate of its memory
 _HOPELESS = 1.5  # times the limit: a larger estimate is not worth such a plan
 _WORTH = 0.97  # of the time of specs that fit: a slower estimate is not either
+_MISLED = 0.985  # of that time: the start is checked if its estimate is lower
 
 
 class _Problem:
@@ -126,6 +129,16 @@ class _Problem:
         self.programs[seen] = fold(fusion, [] if as_it_is else groups, recorded.donations)
         return self.programs[seen]
 
+    def _roughly_folded(self, choice: Choice) -> Folded:
+        """A long function is slow to trace. The specs that shape all its layers are those of the
+        smallest input that it asks about, such as the tokens, so only they must agree."""
+        seen = tuple(self.groups[g].sharding(g, choice) for g in self.asked)
+        if seen and len(self.programs) * len(self.whole.whole.nodes) > _TRACED_NODES:
+            first = min(range(len(seen)), key=lambda i: self.groups[self.asked[i]].nbytes)
+            if similar := [key for key in self.programs if key[first] == seen[first]]:
+                return self.programs[max(similar, key=lambda key: sum(map(operator.eq, key, seen)))]
+        return self._folded(choice)
+
     def _add_group(self, inputs: Sequence[int]) -> None:
         if inputs:
             own = [self.leaves[i] for i in inputs]
@@ -148,7 +161,8 @@ class _Problem:
             return priced
 
         def sketch(choice: Choice) -> Price:
-            return pricing.sketch(self._folded(choice), self.shardings(choice), self.target.rates)
+            program = self._roughly_folded(choice), self.shardings(choice)
+            return pricing.sketch(*program, self.target.rates)
 
         def estimate(choice: Choice) -> Price:
             program = self._folded(choice), self.shardings(choice)
@@ -176,7 +190,7 @@ class _Problem:
 def _within(problem: _Problem, search: Search, limit: float) -> Choice:
     """Searches again while the whole program's peak shows that the estimate misled it."""
     checked: dict[Choice, Price] = {}
-    choice = search.best(limit)
+    choice, start = search.best(limit), search.start
     while len(checked) < _CHECKS and search.estimate(choice).nbytes <= _HOPELESS * limit:
         checked[choice] = problem.exact(choice)
         peak, expected = checked[choice].nbytes, search.estimate(choice)
@@ -196,8 +210,13 @@ def _within(problem: _Problem, search: Search, limit: float) -> Choice:
                 f"is {least.nbytes} bytes ({least.nbytes / 1e9:.3g} GB). More ranks, "
                 "donate_argnames or checkpoint may lower it"
             )
-    fitting = [choice for choice, price in checked.items() if price.nbytes <= limit]
-    return min(fitting, key=checked.__getitem__)
+    best = min((c for c in checked if checked[c].nbytes <= limit), key=checked.__getitem__)
+    # Three layers may hide transfers that eighty do not. A plain start is seldom misjudged so.
+    expected = search.estimate(start)
+    if expected.nbytes <= limit and expected.seconds < _MISLED * checked[best].seconds:
+        price = checked.get(start) or problem.exact(start)
+        return start if price.nbytes <= limit and price < checked[best] else best
+    return best
 
 
 @public

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-import fuser_dist.torch  # a checkout has no entry point
+import fuser_dist.torch  # noqa: F401  (a checkout has no entry point)
 from fuser_dist.frontend.compiled import Compiled
 from tests.models.hub import require_hub
 from tests.pytorch.families import (
@@ -247,27 +247,6 @@ def test_an_odd_vocabulary_is_padded_for_the_tensor_cores(plans):
     torch.testing.assert_close(got, wanted, rtol=0, atol=2e-2)
     products = [k for plan in plans for k in plan.kernels if k.scheduler == "matmul"]
     assert len(products) == 3 and all(515 not in k.reads[0].layout.shape for k in products)
-
-
-def test_a_loss_reads_the_padded_logits_and_still_checks_its_labels(plans):
-    def f(x, weight, bias, labels):
-        logits = F.linear(x, weight, bias)
-        return F.cross_entropy(logits[:, 1:].float().reshape(-1, 515), labels), logits
-
-    def step(f):
-        shapes = (2, 257, 8), (515, 8), (515,)
-        given = [randn(*shape, dtype=torch.bfloat16).requires_grad_() for shape in shapes]
-        given[2].data -= 20  # a padded column of zeros would then win every row
-        loss, _ = f(*given, labels)
-        return [x.float() / x.abs().max() for x in torch.autograd.grad(loss, given)], loss
-
-    twin, labels = compiled(f), torch.arange(3, 515, device=DEVICE)
-    labels[7] = -100
-    torch.testing.assert_close(step(twin), step(f), rtol=0, atol=2e-2)
-    assert (512, 576) in [t.shape for node in plans[-1].program.nodes for t in node.outputs]
-    labels[0] = 515
-    with pytest.raises(fuser_dist.FuserError, match="515"), torch.no_grad():
-        twin(*(randn(*s, dtype=torch.bfloat16) for s in ((2, 257, 8), (515, 8), (515,))), labels)
 
 
 def test_autocast():

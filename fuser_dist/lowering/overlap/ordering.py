@@ -24,6 +24,7 @@ _CONSIDERED = 24  # of the tasks that are ready, the earliest
 # What runs ahead may hold this many times the most that one task of the phase writes unchunked,
 _LARGEST_AHEAD = 1.5
 _BYTES_AHEAD = 1 << 25  # or this much, if it is more
+_FARTHEST = 24  # library calls, past which a kernel runs ahead only if it frees what it takes
 
 
 class Ordered(NamedTuple):
@@ -129,6 +130,7 @@ class _Lead:
         self.passed = [*[task in roles.fillers for task in tasks], False]
         self.turn = self.nbytes = 0  # the position of the first task that is due
         self.unread: dict[Task, int] = {}  # for the tasks ahead, how many users have yet to run
+        self.done: set[Task] = set()
 
     def allowed(self, tasks: Sequence[Task]) -> list[Task]:
         """Those that are due, or fit, or free as much as they take. A collective leaves the room
@@ -136,21 +138,33 @@ class _Lead:
         room, found, is_taken = self.roles.budget - self.nbytes, [], False
         for task in tasks:
             sends = task.kind is Kind.COLLECTIVE
-            fits = task.nbytes <= room and not (sends and is_taken)
+            fits = task.nbytes <= room and not (sends and is_taken) and not self._is_far(task)
             if task.position <= self.turn or fits or self._pays(task):
                 found.append(task)
             else:
                 is_taken |= sends
         return found
 
+    def _is_far(self, task: Task) -> bool:
+        """Such as an optimizer's work. Room that it took would be lost to all layers between."""
+        roles = self.roles
+        is_prefetch = task in roles.feeders and not task.needs
+        if task.kind is not Kind.POINTWISE or is_prefetch or self.turn >= task.position:
+            return False
+        return roles.depth[task] - roles.depth[self.tasks[self.turn]] > _FARTHEST
+
     def _pays(self, task: Task) -> bool:
+        if self._is_far(task):
+            last = (n for n in task.needs if all(u is task or u in self.done for u in n.users))
+            return task.nbytes <= sum([need.nbytes for need in last])
         return task.nbytes <= sum([n.nbytes for n in task.needs if self.unread.get(n) == 1])
 
     def note(self, task: Task) -> None:
         """The task has run."""
         unread = self.unread
         self.passed[task.position] = True
-        if task.position > self.turn:
+        self.done.add(task)
+        if task.position > self.turn and not self._is_far(task):
             unread[task] = len(task.users) or 1  # without users, it is for a later phase
             self.nbytes += task.nbytes
         for need in task.needs:

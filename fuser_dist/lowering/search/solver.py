@@ -78,21 +78,25 @@ class Search:
         self.large = [g for g, group in enumerate(groups) if group.nbytes >= least]
 
     def best(self, limit: float) -> Choice:
-        """The fastest that it finds within `limit` bytes, or else the smallest."""
+        """The fastest that it finds within `limit` bytes, or else the smallest.
+
+        `start` is then the best of the choices from which it set out.
+        """
         self.limit, self.budget = limit, self.plans
         self.tried: dict[Choice, Price] = {}
         for choice in self._all_if_few():
             self._price(choice)
         if self.tried:
-            return self._leader()
+            self.start = self._leader()
+            return self.start
         for start in self._starts()[: 3 * _STARTS]:
             fitting = [self.sketch(c).seconds for c in self.tried if self._fits(c)]
             slow = fitting and not _close(self.sketch(start).seconds, 1.3 * min(fitting))
             if slow or (fitting and len(self.tried) >= _STARTS):
                 break
             self._price(start)
-        first, *others = sorted(self.tried, key=self._score)
-        self._improve(first)
+        self.start, *others = sorted(self.tried, key=self._score)
+        self._improve(self.start)
         for start in sorted(others, key=lambda choice: self.tried[choice].seconds):
             if _close(self.tried[start].seconds, self.tried[self._leader()].seconds):
                 self._improve(start)

@@ -7,11 +7,7 @@ from typing import Any
 from fuser_dist import TensorView, ops
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ops.convolution import windows
-from fuser_dist.ops.indexing import checked
-from fuser_dist.ops.pointwise import Cast, widened
-from fuser_dist.ops.shape import Reshape
-from fuser_dist.ops.slicing import Slice
-from fuser_dist.ops.tensor_view import apply
+from fuser_dist.ops.pointwise import widened
 from fuser_dist.torch.aten.reductions import extreme
 from fuser_dist.torch.aten.table import TABLE, Lacking, Like, aten, entry, own_entry
 
@@ -35,21 +31,6 @@ def _linear(x: TensorView, weight: TensorView, bias: TensorView | None = None) -
         padded: TensorView = ops.linear(x, ops.pad(weight, [extra, (0, 0)]), bias)[..., :count]
         return padded
     return ops.linear(x, weight, bias)
-
-
-def _before_the_slice(x: TensorView) -> TensorView | None:
-    """`x` with the columns that `_linear` added, so that its reader moves whole vectors too."""
-    node = x.tensor.node
-    if node is None or not isinstance(node.op, Cast | Reshape | Slice):
-        return None
-    op, source = node.op, TensorView(node.inputs[0], x.mesh)
-    if isinstance(op, Slice) and op.axis == x.ndim - 1:
-        return source if (op.start, source.shape[-1] - op.stop) == (0, -op.stop % 64) else None
-    if source.shape[-1:] != x.shape[-1:] or (padded := _before_the_slice(source)) is None:
-        return None
-    if isinstance(op, Reshape):
-        return ops.reshape(padded, (*x.shape[:-1], padded.shape[-1]))
-    return apply(op, padded)
 
 
 @entry("addmm.default", "baddbmm.default", "addmv")
@@ -183,13 +164,7 @@ def _cross_entropy(
     if weight is not None or labels.shape == logits.shape:
         raise Lacking("weights of classes, and probabilities as labels")
     logits = ops.moveaxis(ops.astype(logits, out.dtype), min(logits.ndim - 1, 1), -1)
-    how, count = ("none", "mean", "sum")[reduction], logits.shape[-1]
-    if not smoothing and count % 8 and (padded := _before_the_slice(logits)) is not None:
-        logits = ops.where(ops.arange(padded.shape[-1]) < count, padded, -math.inf)
-        counts = labels != ignore_index
-        labels = ops.where(
-            counts, checked(ops.where(counts, labels, 0), count, "cross_entropy"), labels
-        )
+    how = ("none", "mean", "sum")[reduction]
     return ops.cross_entropy(logits, labels, ignore_index, smoothing, how)
 
 
