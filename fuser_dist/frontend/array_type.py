@@ -24,11 +24,15 @@ class ArrayType:
     spec: Spec
     layout: Layout | None = None  # of this rank's part; None is dense
     weak: bool = False
+    _layouts: dict[int, Layout] = field(default_factory=dict, init=False, repr=False)
     _spans: dict[int, tuple[int, int]] = field(default_factory=dict, init=False, repr=False)
 
     def layout_on(self, rank: int) -> Layout:
-        shape = local_shape(self.sharding, rank)
-        return self.layout if self.layout and self.layout.shape == shape else Layout.dense(shape)
+        if rank not in self._layouts:
+            shape = local_shape(self.sharding, rank)
+            fits = self.layout and self.layout.shape == shape
+            self._layouts[rank] = (fits and self.layout) or Layout.dense(shape)
+        return self._layouts[rank]
 
     def byte_span(self, rank: int) -> tuple[int, int]:
         """From the lowest byte of that rank's part to one past the highest."""

@@ -1,5 +1,6 @@
 """`CudaExecutable`: a plan's steps on the caller's stream and a communication stream."""
 
+import operator
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +30,7 @@ from fuser_dist.runtime.cuda.transports import Transport, copy, groups_of, spans
 from fuser_dist.runtime.nans import NanSearch, check_setting
 
 _NUMBER_BYTES = 16  # each lies on a vector boundary, like any input
+_address = operator.itemgetter(1)
 _current_stream = cupy.cuda.get_current_stream
 
 
@@ -82,6 +84,10 @@ class CudaExecutable:
             else None
         )
         self._graphs = Graphs()
+        by_size = defaultdict(list)
+        for i, nbytes in enumerate(plan.memory.result_bytes):
+            by_size[nbytes].append(i)
+        self._equal_results = [alike for alike in by_size.values() if alike[1:]]
         calls = self.calls.values()
         self._spoils_graphs = max(
             (getattr(call, "spoils_graphs", "") for call in calls), default=""
@@ -124,6 +130,12 @@ class CudaExecutable:
         if stream is not streams.last:
             streams.note(stream)
         results = [allocate(nbytes) for nbytes in self.plan.memory.result_bytes]
+        # The pool gives blocks of one size in any order, but a graph needs the same addresses.
+        for alike in self._equal_results:
+            for i, block in zip(
+                alike, sorted([results[i] for i in alike], key=_address), strict=True
+            ):
+                results[i] = block
         scratch = self._own_scratch or allocate(self.scratch_bytes)
         with gpu.launching:
             if numbers:

@@ -185,3 +185,27 @@ def test_a_long_gather_starts_several_products_ahead():
     plan = fuser.jit(network).plan(x, weights, backend="cpu")
     waits = [span.end - span.start for span in plan.timeline if isinstance(span.step, Wait)]
     assert len(waits) == 13 and not any(waits[1:])
+
+
+def test_the_work_after_backward_leaves_deep_layers_their_overlap():
+    """The sums for a gradient's norm can run early, but must not use up the room to run ahead."""
+    mesh, width = mesh_of(8), 4096
+
+    def loss(weights, x):
+        for weight in weights:
+            x = ops.relu(ops.linear(x, weight))
+        return ops.sum(x)
+
+    @fuser.jit
+    def clipped(weights, x):
+        grads = [g.astype(np.float32) for g in fuser.grad(loss)(weights, x)]
+        norm = ops.sqrt(sum(ops.sum(ops.square(g)) for g in grads))
+        return [g / norm for g in grads]
+
+    def waited(depth):
+        weights = [ArraySpec((width, width), BF16, mesh, (Stored("x"), None))] * depth
+        x = ArraySpec((8 * 8192, width), BF16, mesh, ("x", None))
+        spans = clipped.plan(weights, x, backend="cpu").timeline
+        return sum(span.end - span.start for span in spans if isinstance(span.step, Wait))
+
+    assert waited(80) < 1.5 * waited(40)
