@@ -36,6 +36,7 @@ class ScaledGemm(LibraryOp):
     """
 
     library = "cublaslt_fp8"
+    can_spare = True
     dtype: DType
     square: bool
 

@@ -55,14 +55,39 @@ class Blas:
         return GemmCall(problem, kernel)
 
 
-class _Problem:
+class Described:
+    """A product as cuBLASLt knows it. `layouts` are those of A, B and the result."""
+
+    handle: int
+    desc: int
+    layouts: list[int]
+    preference: int
+
+    def set(self, attribute: Any, value: Any) -> None:
+        set_attribute(lt.matmul_desc_set_attribute, self.desc, attribute, value)
+
+    def heuristics(self, multiprocessors: int, most: int) -> list[np.ndarray]:
+        """The best algorithms for that many multiprocessors (0 for all), each an array of one.
+
+        The GEMM then runs on as many multiprocessors as the last call of this asked for.
+        """
+        self.set(_Desc.SM_COUNT_TARGET, ctypes.c_int32(multiprocessors))
+        found, count = np.zeros(most, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
+        lt.matmul_algo_get_heuristic(
+            *(self.handle, self.desc, *self.layouts, self.layouts[2], self.preference),
+            *(most, found.ctypes.data, ctypes.addressof(count)),
+        )
+        return [found[i : i + 1] for i in range(count.value)]
+
+
+class _Problem(Described):
     """cuBLASLt is column-major, so a row-major result is computed as B'A'.
 
     The algorithm is never chosen by timing: replicas must agree bit for bit.
     """
 
     def __init__(self, blas: Blas, gemm: Gemm, kernel: Kernel, spare: int) -> None:
-        self.blas, self.gemm = blas, gemm
+        self.blas, self.handle, self.gemm = blas, blas.handle, gemm
         matrices = [*kernel.reads[:2], kernel.writes[0]]
         if max(n for place in matrices for n in place.layout.shape) >= 2**31:
             raise BackendError("cuBLASLt takes no extent of 2**31 or more")
@@ -96,13 +121,10 @@ class _Problem:
         elif blas.target.arch == 90 and gemm.dtype in HALVES:
             choice = self._first_or_best_tile(batch, extents, free)
         else:
-            choice = next(iter(self._heuristics(0, 1)), None)
+            choice = next(iter(self.heuristics(0, 1)), None)
         if choice is None:
             raise BackendError("cuBLASLt has no kernel for these shapes and strides")
         self.choice, self.workspace_bytes = choice, int(choice["workspace_size"][0])
-
-    def set(self, attribute: Any, value: Any) -> None:
-        set_attribute(lt.matmul_desc_set_attribute, self.desc, attribute, value)
 
     def point_to(self, bias: int, kept: int) -> None:
         if self.gemm.bias:
@@ -140,23 +162,10 @@ class _Problem:
             set_attribute(lt.matmul_preference_set_attribute, preference, attribute, value)
         return preference
 
-    def _heuristics(self, multiprocessors: int, most: int) -> list[np.ndarray]:
-        """The best algorithms for that many multiprocessors (0 for all), each an array of one.
-
-        The GEMM then runs on as many multiprocessors as the last call of this asked for.
-        """
-        self.set(_Desc.SM_COUNT_TARGET, ctypes.c_int32(multiprocessors))
-        found, count = np.zeros(most, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
-        lt.matmul_algo_get_heuristic(
-            *(self.blas.handle, self.desc, *self.layouts, self.layouts[2], self.preference),
-            *(most, found.ctypes.data, ctypes.addressof(count)),
-        )
-        return [found[i : i + 1] for i in range(count.value)]
-
     def _first_or_best_tile(
         self, batch: int, extents: Sequence[int], free: int
     ) -> np.ndarray | None:
-        choices = self._heuristics(0, 8)
+        choices = self.heuristics(0, 8)
         prices = [_price(choice, batch, extents, free) for choice in choices]
         for choice, price in zip(choices, prices, strict=True):
             if _tile(choice) == _BEST_TILE and price * _BEST_TILE_DISCOUNT <= prices[0] < math.inf:
@@ -168,7 +177,7 @@ class _Problem:
     ) -> np.ndarray | None:
         """The heuristic takes clusters of four or eight blocks, but a transfer leaves no such
         groups whole, and the last of them then run alone. So pairs are priced here, by waves."""
-        lists = [self._heuristics(n, 16) for n in (0, *range(free - 14, free + 1, 2)) if n >= 0]
+        lists = [self.heuristics(n, 16) for n in (0, *range(free - 14, free + 1, 2)) if n >= 0]
         choices = [choice for found in lists for choice in found]
         price, number = min(
             ((_price(choice, batch, extents, free), i) for i, choice in enumerate(choices)),
@@ -190,9 +199,13 @@ def _tile(choice: np.ndarray) -> tuple[int, ...] | None:
     return _TILES.get(_setting(choice, "TILE_ID", ctypes.c_uint32()))
 
 
+def small_cluster(choice: np.ndarray) -> tuple[int, int] | None:
+    """The shape of its clusters, if they have at most two blocks and so fit beside a transfer."""
+    return _SMALL_CLUSTERS.get(_setting(choice, "CLUSTER_SHAPE_ID", ctypes.c_uint16()))
+
+
 def _price(choice: np.ndarray, batch: int, extents: Sequence[int], free: int) -> float:
-    cluster = _SMALL_CLUSTERS.get(_setting(choice, "CLUSTER_SHAPE_ID", ctypes.c_uint16()))
-    tile = _tile(choice)
+    cluster, tile = small_cluster(choice), _tile(choice)
     if not cluster or not tile or _setting(choice, "SPLITK_NUM", ctypes.c_int32()) > 1:
         return math.inf
     counts = [-(-n // (side * c)) * c for n, side, c in zip(extents, tile, cluster, strict=True)]

@@ -17,7 +17,9 @@ from fuser_dist.runtime.cuda.blas import (
     COMPUTE_TYPES,
     DATA_TYPES,
     MOST_WORKSPACE,
+    Described,
     set_attribute,
+    small_cluster,
     storage,
 )
 from fuser_dist.runtime.cuda.releases import owned
@@ -32,33 +34,38 @@ class ScaledBlas:
     def __init__(self, target: Target) -> None:
         if lt.get_version() < _FIRST_VERSION:
             raise BackendError(f"precision='fp8' needs cuBLAS 12.9, but has {lt.get_version()}")
-        self.handle = owned(self, lt.create(), lt.destroy)
+        self.handle, self.target = owned(self, lt.create(), lt.destroy), target
         self._problems: weakref.WeakValueDictionary[Any, _Problem] = weakref.WeakValueDictionary()
 
     def prepare(self, kernel: Kernel) -> "ScaledCall":
-        key = kernel.call, *(place.layout[:2] for place in kernel.places)
+        key = (
+            kernel.call,
+            kernel.spare_multiprocessors,
+            *(place.layout[:2] for place in kernel.places),
+        )
         problem = self._problems.get(key)
         if problem is None:
             problem = self._problems[key] = _Problem(self, kernel)
         return ScaledCall(problem, kernel)
 
 
-class _Problem:
+class _Problem(Described):
     """One matrix of the batch. cuBLASLt is column-major and computes A'B, so for a row-major
-    result the second operand is A. It takes the first heuristic, so replicas agree."""
+    result the second operand is A. The algorithm is never timed, so replicas agree."""
 
     def __init__(self, blas: ScaledBlas, kernel: Kernel) -> None:
         gemm, (result,) = kernel.call, kernel.writes
         assert isinstance(gemm, ScaledGemm)
         row_major, step = storage(result)
-        self.blas, self.order = blas, (1, 0) if row_major else (0, 1)
+        self.blas, self.handle = blas, blas.handle
+        self.order = (1, 0) if row_major else (0, 1)
         self.one, self.zero = np.ones((), FLOAT32), np.zeros((), FLOAT32)
         made = lt.matmul_desc_create(COMPUTE_TYPES[FLOAT32], DATA_TYPES[FLOAT32])
         self.desc = owned(self, made, lt.matmul_desc_destroy)
-        self._set(_Desc.TRANSA, ctypes.c_int32(1))
+        self.set(_Desc.TRANSA, ctypes.c_int32(1))
         modes = _Scales.VEC128_32F, _Scales.BLK128x128_32F if gemm.square else _Scales.VEC128_32F
         for attribute, i in zip((_Desc.A_SCALE_MODE, _Desc.B_SCALE_MODE), self.order, strict=True):
-            self._set(attribute, ctypes.c_int32(modes[i]))
+            self.set(attribute, ctypes.c_int32(modes[i]))
         self.point_to(256, 256)  # the heuristic looks at how they are aligned
 
         (_, m, k), (_, n, _) = (kernel.reads[i].layout.shape for i in self.order)
@@ -69,31 +76,31 @@ class _Problem:
             owned(self, lt.matrix_layout_create(*own), lt.matrix_layout_destroy)
             for own in ((codes, k, m, k), (codes, k, n, k), (DATA_TYPES[gemm.dtype], m, n, step))
         ]
-        self.choice = self._first_heuristic()
+        self.preference = self._preference()
+        self.choice = self._choose(kernel.spare_multiprocessors)
         self.workspace_bytes = int(self.choice["workspace_size"][0])
 
-    def _set(self, attribute: Any, value: Any) -> None:
-        set_attribute(lt.matmul_desc_set_attribute, self.desc, attribute, value)
-
     def point_to(self, of_a: int, of_b: int) -> None:
-        self._set(_Desc.A_SCALE_POINTER, ctypes.c_void_p(of_a))
-        self._set(_Desc.B_SCALE_POINTER, ctypes.c_void_p(of_b))
+        self.set(_Desc.A_SCALE_POINTER, ctypes.c_void_p(of_a))
+        self.set(_Desc.B_SCALE_POINTER, ctypes.c_void_p(of_b))
 
-    def _first_heuristic(self) -> np.ndarray:
-        preference = owned(self, lt.matmul_preference_create(), lt.matmul_preference_destroy)
+    def _preference(self) -> int:
+        preference: int = owned(self, lt.matmul_preference_create(), lt.matmul_preference_destroy)
         wishes: dict[str, Any] = {f"MIN_ALIGNMENT_{x}_BYTES": ctypes.c_uint32(16) for x in "ABCD"}
         wishes["MAX_WORKSPACE_BYTES"] = ctypes.c_uint64(MOST_WORKSPACE)
         for name, value in wishes.items():
             attribute = lt.MatmulPreferenceAttribute[name]
             set_attribute(lt.matmul_preference_set_attribute, preference, attribute, value)
-        found, count = np.zeros(1, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
-        lt.matmul_algo_get_heuristic(
-            *(self.blas.handle, self.desc, *self.layouts, self.layouts[2], preference),
-            *(1, found.ctypes.data, ctypes.addressof(count)),
-        )
-        if not count.value:
+        return preference
+
+    def _choose(self, spare: int) -> np.ndarray:
+        """Beside a transfer it is the first with small clusters, since larger ones find no room."""
+        free = self.blas.target.multiprocessors - spare
+        choices = self.heuristics(free, 8) if spare else []
+        choices = [*filter(small_cluster, choices)] or choices or self.heuristics(0, 1)
+        if not choices:
             raise BackendError("cuBLASLt has no FP8 kernel for these shapes")
-        return found
+        return choices[0]
 
 
 class ScaledCall:
