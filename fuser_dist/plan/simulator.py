@@ -15,14 +15,17 @@ class Simulator:
         self.now = self.link = 0.0
 
     def compute(self, seconds: float) -> float:
-        """Runs a kernel that takes `seconds` alone, and returns when it ends.
+        """Runs a kernel that takes `seconds` alone, and returns when it ends."""
+        self.now += seconds + self.delay(seconds, max(self.link - self.now, 0.0))
+        return self.now
+
+    def delay(self, seconds: float, busy: float) -> float:
+        """What such a kernel loses if the link is `busy` for that long from its start.
 
         A transfer holds some multiprocessors. The kernel waits for them or does without them,
         whichever is quicker.
         """
-        busy = max(self.link - self.now, 0.0)
-        self.now += seconds + min(busy, seconds * self.share / (1 - self.share))
-        return self.now
+        return min(busy, seconds * self.share / (1 - self.share))
 
     def transfer(self, seconds: float) -> tuple[float, float]:
         """Queues a transfer behind all earlier steps, and returns when it starts and ends."""

@@ -24,7 +24,9 @@ _CONSIDERED = 24  # of the tasks that are ready, the earliest
 # What runs ahead may hold this many times the most that one task of the phase writes unchunked,
 _LARGEST_AHEAD = 1.5
 _BYTES_AHEAD = 1 << 25  # or this much, if it is more
+_DEFERRED_AHEAD = 4 / 3  # times either, where sums are deferred, since all else passes them
 _FARTHEST = 24  # library calls, past which a kernel runs ahead only if it frees what it takes
+_LEAST_USE = 0.6  # of the multiprocessors' time that a call gives up for a deferred transfer
 
 
 class Ordered(NamedTuple):
@@ -43,6 +45,9 @@ def order(fusion: Fusion, rates: Rates) -> Ordered:
         best = min(
             (_Run(tasks, roles, rates, *policy) for policy in policies), key=lambda run: run.now
         )
+        if roles.unhurried:
+            deferring = _Run(tasks, roles, rates, best.backlog, best.holds, defers=True)
+            best = deferring if deferring.now < best.now - rates.link_seconds else best
         nodes += with_free_nodes(own, best.order) if roles.communicates else own
         seconds += best.now
         # Chunks can only win the time in which the link is idle.
@@ -71,7 +76,8 @@ def with_free_nodes(nodes: Sequence[Node], tasks: Sequence[Task]) -> list[Node]:
 
 class _Roles:
     """`feeders` are the kernels that a collective waits for, `fillers` the weight gradients that
-    no library call waits for, and `depth` counts the library calls before each task."""
+    no library call waits for, and `unhurried` the collectives of those. `depth` counts the library
+    calls before each task."""
 
     def __init__(self, nodes: Sequence[Node], tasks: Sequence[Task]) -> None:
         self.communicates = any(task.kind is Kind.COLLECTIVE for task in tasks)
@@ -83,6 +89,9 @@ class _Roles:
             if isinstance(op := task.nodes[0].op, LibraryOp)
             and op.is_weight_gradient
             and task not in needed
+        }
+        self.unhurried = {
+            user for task in self.fillers for user in task.users if user.kind is Kind.COLLECTIVE
         }
         counts = itertools.accumulate((task.kind is Kind.LIBRARY for task in tasks), initial=0)
         self.depth = dict(zip(tasks, counts, strict=False))
@@ -124,8 +133,8 @@ def _ancestors(tasks: Sequence[Task], kind: Kind, through: tuple[Kind, ...]) -> 
 class _Lead:
     """The bytes that tasks hold because they ran ahead of their turn."""
 
-    def __init__(self, tasks: Sequence[Task], roles: _Roles) -> None:
-        self.tasks, self.roles = tasks, roles
+    def __init__(self, tasks: Sequence[Task], roles: _Roles, budget: float) -> None:
+        self.tasks, self.roles, self.budget = tasks, roles, budget
         # The turn does not stop at a task that has run, or that may be kept back.
         self.passed = [*[task in roles.fillers for task in tasks], False]
         self.turn = self.nbytes = 0  # the position of the first task that is due
@@ -135,7 +144,7 @@ class _Lead:
     def allowed(self, tasks: Sequence[Task]) -> list[Task]:
         """Those that are due, or fit, or free as much as they take. A collective leaves the room
         to an earlier one that waits for it."""
-        room, found, is_taken = self.roles.budget - self.nbytes, [], False
+        room, found, is_taken = self.budget - self.nbytes, [], False
         for task in tasks:
             sends = task.kind is Kind.COLLECTIVE
             fits = task.nbytes <= room and not (sends and is_taken) and not self._is_far(task)
@@ -184,18 +193,30 @@ class _Lead:
 
 class _Run(Simulator):
     """One play-through. With `holds`, a collective gives way to an earlier one whose operand is
-    only a kernel away: that lets the first chunk of a pipeline overtake the later ones."""
+    only a kernel away: that lets the first chunk of a pipeline overtake the later ones.
+
+    A GEMM gives up multiprocessors for its whole length, even to a short transfer. With `defers`,
+    the sum of a weight's gradient waits for a call that it fills, or that gives them up anyway.
+    """
 
     def __init__(
-        self, tasks: Sequence[Task], roles: _Roles, rates: Rates, backlog: int, holds: bool
+        self,
+        tasks: Sequence[Task],
+        roles: _Roles,
+        rates: Rates,
+        backlog: int,
+        holds: bool,
+        defers: bool = False,
     ) -> None:
         super().__init__(rates)
         self.tasks, self.roles, self.backlog, self.holds = tasks, roles, backlog, holds
+        self.deferred = roles.unhurried if defers else set()
+        self.sums_end = deque([0.0, 0.0], maxlen=2)  # when the last two of those do
         self.order: list[Task] = []
         self.stalls: dict[Task, float] = defaultdict(float)
         self.ends: dict[Task, float] = {}
         self.missing = {task: len(task.needs) for task in tasks}
-        self.lead = _Lead(tasks, roles)
+        self.lead = _Lead(tasks, roles, roles.budget * (_DEFERRED_AHEAD if defers else 1))
         self.ready: dict[Task, float] = {}  # all they need is under way, and arrives at that time
         self.queue: list[int] = []  # their positions, in order
         # Gathers of inputs could all start at once, but stay only one library call ahead, or as
@@ -232,8 +253,28 @@ class _Run(Simulator):
     def _next(self) -> Task:
         if len(self.queue) == 1:
             return self.tasks[self.queue[0]]
-        roles, earliest = self.roles, [self.tasks[i] for i in self.queue[:_CONSIDERED]]
+        earliest = [self.tasks[i] for i in self.queue[:_CONSIDERED]]
         allowed = self.lead.allowed(earliest) or earliest[:1]
+        task = self._most_urgent(allowed)
+        if task in self.deferred and (others := [t for t in allowed if t not in self.deferred]):
+            other = self._most_urgent(others)
+            if self.ready[other] <= self.now and not self._starts_beside(task, other):
+                return other
+        return task
+
+    def _starts_beside(self, collective: Task, other: Task) -> bool:
+        """Whether `other` is a library call that would lose little more than the transfer takes.
+
+        A third large sum in flight would make compute wait for the first; see `insert_waits`.
+        """
+        if other.kind is not Kind.LIBRARY or self.sums_end[0] > self.now:
+            return False
+        busy = max(self.link - self.now, 0.0)
+        alone, beside = (self.delay(other.seconds, busy + own) for own in (0, collective.seconds))
+        return (beside - alone) * _LEAST_USE <= collective.seconds * self.share
+
+    def _most_urgent(self, allowed: Sequence[Task]) -> Task:
+        roles = self.roles
         overdue = len(roles.fillers.intersection(allowed)) > self.backlog
         best, least = allowed[0], (math.inf, 0)
         held = False  # whether an earlier collective's operand is only a kernel away
@@ -257,6 +298,8 @@ class _Run(Simulator):
             self.stalls[max(task.needs, key=self.ends.__getitem__)] += stall
         if task.kind is Kind.COLLECTIVE:
             _, self.ends[task] = self.transfer(task.seconds)
+            if task in self.deferred:
+                self.sums_end.append(self.link)
         else:
             self.ends[task] = self.compute(task.seconds)
         self.order.append(task)

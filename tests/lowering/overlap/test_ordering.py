@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 import fuser_dist as fuser
-from fuser_dist import ArraySpec, Stored, ops
-from fuser_dist.ir.target import Rates
+from fuser_dist import ArraySpec, Stored, models, ops
+from fuser_dist.ir.target import Rates, Target
+from fuser_dist.lowering.overlap import ordering
 from fuser_dist.lowering.overlap.ordering import order
 from fuser_dist.models.block import SIZES, abstract_inputs, block
 from fuser_dist.plan.steps import Kernel, Start, Wait
 from fuser_dist.plan.timeline import timeline
 from fuser_dist.testing import run_ranks
+from tests.emulation import emulate
 from tests.hazards import hazards
 from tests.support import BF16, assert_matches, kinds, mesh_of
 
@@ -209,3 +211,78 @@ def test_the_work_after_backward_leaves_deep_layers_their_overlap():
         return sum(span.end - span.start for span in spans if isinstance(span.step, Wait))
 
     assert waited(80) < 1.5 * waited(40)
+
+
+def never_defer(monkeypatch):
+    run = ordering._Run
+    monkeypatch.setattr(ordering, "_Run", lambda *given, defers=False: run(*given))
+
+
+def seconds_on_fewer_multiprocessors(plan):
+    spans = [span for span in plan.timeline if isinstance(span.step, Kernel)]
+    return sum(span.end - span.start for span in spans if span.step.spare_multiprocessors)
+
+
+@pytest.mark.parametrize("precision", [None, "fp8"])
+def test_sums_of_gradients_wait_for_gemms_that_they_fill(precision, monkeypatch):
+    model = models.Llama(
+        vocab_size=1024,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=3,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        precision=precision,
+    )
+    mesh = mesh_of(8, 1)
+    weights = model.abstract_weights(mesh, np.float32, "y")
+    state = models.State(weights, weights, weights, ArraySpec((), np.int64, mesh))
+    tokens = ArraySpec((8, 8192), np.int64, mesh, ("y", None))
+
+    def planned():
+        step = fuser.jit(lambda *given: models.train_step(model, *given, 0.1, dtype=BF16))
+        return step.plan(state, tokens, tokens, rank=0, backend="cuda")
+
+    plan = planned()
+    never_defer(monkeypatch)
+    eager = planned()
+    assert 0 < seconds_on_fewer_multiprocessors(plan) < seconds_on_fewer_multiprocessors(eager)
+    assert plan.estimated_seconds < eager.estimated_seconds
+    assert plan.peak_bytes <= eager.peak_bytes + 4 * 4096 * 14336  # one sum's operand
+    assert not hazards(plan.steps)
+
+
+def test_deferred_sums_give_the_same_gradients(tmp_path, monkeypatch):
+    # With so slow a machine, small matrices are ordered as large ones are.
+    slow = Rates(float_flops=1e6, memory_bytes=1e8, link_bytes=1e6)
+    slow.save(tmp_path / "target.json")
+    monkeypatch.setenv("FUSER_DIST_TARGET", str(tmp_path / "target.json"))
+    emulate(monkeypatch, Target("cuda", rates=slow))
+    rng, mesh = np.random.default_rng(0), mesh_of(2)
+    weights = [[rng.normal(size=n) / 4 for n in ((32, 8), (8, 32), (8, 8))] for _ in range(3)]
+    x = rng.normal(size=(64, 8))
+
+    def loss(weights, x):
+        for up, down, mix in weights:
+            x = ops.linear(ops.tanh(ops.linear(ops.linear(x, mix), up)), down)
+        return ops.sum(ops.square(x))
+
+    inputs, y = [], x
+    for up, down, mix in weights:
+        inputs.append((y, y @ mix.T, np.tanh(y @ mix.T @ up.T)))
+        y = inputs[-1][2] @ down.T
+    wanted, g = [], 2 * y
+    for (up, down, mix), (first, mixed, inner) in zip(weights[::-1], inputs[::-1], strict=True):
+        before = g @ down * (1 - inner**2)
+        wanted.insert(0, [before.T @ mixed, g.T @ inner, (before @ up).T @ first])
+        g = before @ up @ mix
+
+    def run():
+        stored = fuser.tree_map(lambda w: fuser.shard(w, mesh, (Stored("x"), None)), weights)
+        step, rows = fuser.jit(fuser.grad(loss)), fuser.shard(x, mesh, ("x", None))
+        fuser.tree_map(assert_matches, step(stored, rows), wanted)
+        return [type(own) for own in step.plan(stored, rows).steps]
+
+    deferred = run_ranks(2, run)[0]
+    never_defer(monkeypatch)
+    assert deferred != run_ranks(2, run)[0]
