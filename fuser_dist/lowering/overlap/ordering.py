@@ -26,6 +26,7 @@ _LARGEST_AHEAD = 1.5
 _BYTES_AHEAD = 1 << 25  # or this much, if it is more
 _DEFERRED_AHEAD = 4 / 3  # times either, where sums are deferred, since all else passes them
 _FARTHEST = 24  # library calls, past which a kernel runs ahead only if it frees what it takes
+_MOST_BUSY = 0.75  # of the time. A link that is busy for more leaves sums no choice of when
 _LEAST_USE = 0.6  # of the multiprocessors' time that a call gives up for a deferred transfer
 
 
@@ -45,13 +46,15 @@ def order(fusion: Fusion, rates: Rates) -> Ordered:
         best = min(
             (_Run(tasks, roles, rates, *policy) for policy in policies), key=lambda run: run.now
         )
-        if roles.unhurried:
-            deferring = _Run(tasks, roles, rates, best.backlog, best.holds, defers=True)
+        sending = sum(task.seconds for task in tasks if task.kind is Kind.COLLECTIVE)
+        if roles.unhurried and sending < _MOST_BUSY * best.now:
+            # Deferred sums take the place of weight gradients that are kept back.
+            deferring = _Run(tasks, roles, rates, 0, best.holds, defers=True)
             best = deferring if deferring.now < best.now - rates.link_seconds else best
         nodes += with_free_nodes(own, best.order) if roles.communicates else own
         seconds += best.now
         # Chunks can only win the time in which the link is idle.
-        idle = best.now - sum(task.seconds for task in tasks if task.kind is Kind.COLLECTIVE)
+        idle = best.now - sending
         share = min(1.0, idle / (sum(best.stalls.values()) or 1))
         for task, stall in best.stalls.items():
             stalls[task.nodes[0]] = min(stall, task.seconds) * share

@@ -229,7 +229,7 @@ def test_sums_of_gradients_wait_for_gemms_that_they_fill(precision, monkeypatch)
         vocab_size=1024,
         hidden_size=4096,
         intermediate_size=14336,
-        num_hidden_layers=3,
+        num_hidden_layers=5,
         num_attention_heads=32,
         num_key_value_heads=8,
         precision=precision,
