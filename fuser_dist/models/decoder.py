@@ -11,7 +11,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 from fuser_dist import ArraySpec, DeviceMesh, FuserError, Stored, TensorView, ops
 from fuser_dist import CheckpointError as CheckpointError
 from fuser_dist.models.passes import Pass, Weights
+from fuser_dist.models.specs import in_other_stages
 
+Attend = Pass  # what `hidden` calls for attention
 ACTIVATIONS: dict[str, Callable[[TensorView], TensorView]] = {
     "gelu": ops.gelu,
     "gelu_new": partial(ops.gelu, approximate="tanh"),
@@ -114,7 +116,7 @@ class Decoder(ABC):
         """A tied embedding comes to the stage that `hidden` lies on."""
         name = self.embedding if self.tie_word_embeddings else HEAD
         weight: TensorView = weights[name]
-        if weight.mesh == hidden.mesh:
+        if not in_other_stages(weight, hidden):
             return weight
         return ops.reshard(weight, self.table()[name].spec, hidden.mesh)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import fuser_dist as fuser
 from fuser_dist import TensorView, ops
+from fuser_dist.models.specs import in_other_stages, mesh_of
 
 Weights = Mapping[str, Any]
 
@@ -62,7 +63,7 @@ class Pass:
 
     def moved(self, x: TensorView, like: TensorView) -> TensorView:
         """`x` on the mesh of `like`, if that is another stage's. Its first axes are the tokens'."""
-        if x.mesh is None or x.mesh == like.mesh:
+        if not in_other_stages(x, like):
             return x
         return ops.reshard(x, (*(self.spec or (None, None)), None)[: x.ndim], like.mesh)
 
@@ -81,7 +82,7 @@ class Pass:
             like = next(iter(own.values()))
             x, load = self._run(layer, i, own, self.moved(x, like), self._on(like))
             if load and self.load:
-                before = (ops.reshard(total, None, like.mesh) for total in self.load[:2])
+                before = (ops.reshard(total, None, mesh_of(like)) for total in self.load[:2])
                 load = Load(
                     load.chosen + next(before), load.wanted + next(before), self.load.layers + 1
                 )
@@ -93,7 +94,7 @@ class Pass:
         positions = self.positions
         if positions.ndim == 2:
             return replace(self, positions=self.moved(positions, like))
-        return replace(self, positions=ops.reshard(positions, None, like.mesh))
+        return replace(self, positions=ops.reshard(positions, None, mesh_of(like)))
 
     def _run(
         self, layer: Layer, i: int, weights: Weights, x: TensorView, own: "Pass"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fuser_dist import FuserError, Stored, TensorView, ops
+from fuser_dist import DeviceMesh, FuserError, Stored, TensorView, ops
 
 Spec = tuple[Any, ...]
 
@@ -13,6 +13,16 @@ def known_spec(x: TensorView) -> Spec | None:
         return x.spec if x.mesh else None
     except FuserError:
         return None
+
+
+def mesh_of(x: Any) -> DeviceMesh | None:
+    """A weight that the function closes over may be a plain array, which lies on none."""
+    return getattr(x, "mesh", None)
+
+
+def in_other_stages(x: Any, like: Any) -> bool:
+    """What lies on no mesh serves every stage as it is."""
+    return len({mesh_of(x), mesh_of(like)} - {None}) > 1
 
 
 def _cuts(spec: Spec | None) -> list[tuple[Any, ...]]:

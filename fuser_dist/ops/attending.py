@@ -4,15 +4,15 @@ import math
 from dataclasses import replace
 
 from fuser_dist.errors import ShapeError
-from fuser_dist.ir.dtypes import FLOATS, DType, compute_dtype
+from fuser_dist.ir.dtypes import BOOL, FLOATS, DType, compute_dtype
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ops import random, reduction
 from fuser_dist.ops.arguments import as_float, broadcast_shapes
-from fuser_dist.ops.attention_blocks import Parts
+from fuser_dist.ops.attention_blocks import Parts, Views
 from fuser_dist.ops.attention_op import Attention, AttentionBackward
 from fuser_dist.ops.creation import Iota, iota, zeros
-from fuser_dist.ops.elementwise import where
+from fuser_dist.ops.elementwise import tanh, where
 from fuser_dist.ops.inlining import inlined
 from fuser_dist.ops.pointwise import astype, promoted
 from fuser_dist.ops.shape import broadcast_to, reshape
@@ -52,14 +52,17 @@ def attention_forward(
     """
     batch, (q, k, v) = _operands(q, k, v, equal_lengths=equal_lengths)
     rows, wide = (*batch, *q.shape[1:3]), compute_dtype(q.dtype)
+    scores = (*rows, k.shape[2])
+    mask = None if mask is None else _checked_mask(mask, scores)
+    if math.prod(getattr(scale, "shape", ())) != 1:
+        mask = _as_bias(q, k, _fitting(scale, "scale", scores), softcap, mask, scores)
+        scale, softcap = 0.0, None
     op, parts = _call(q, k, v, causal, scale, softcap, dropout_p, seed)
     if not k.shape[2]:
         return zeros((*rows, v.shape[3]), q.dtype), zeros(rows, wide)
-    if mask is not None:
-        mask = _checked_mask(mask, (*rows, k.shape[2]))
-        if math.prod(rows):
-            formula, leaves = inlined(mask, (*rows, k.shape[2]), wide)
-            op, parts = replace(op, formula=formula), parts._replace(leaves=tuple(leaves))
+    if mask is not None and math.prod(rows):
+        formula, leaves = inlined(mask, scores, wide)
+        op, parts = replace(op, formula=formula), parts._replace(leaves=tuple(leaves))
     if q.size and v.size:
         result, log_total = apply_all(op, *parts.operands())
     else:
@@ -122,9 +125,7 @@ def _call(
     """The op and its operands, without a mask."""
     wide = compute_dtype(q.dtype)
     scale = _number(max(q.shape[3], 1) ** -0.5 if scale is None else scale, wide, "scale")
-    cap = 0.0 if softcap is None else _number(softcap, wide, "softcap")
-    if softcap is not None and isinstance(cap, float) and not 0 < cap < math.inf:
-        raise ShapeError(f"attention: softcap must be a finite number above 0, got {softcap!r}")
+    cap = 0.0 if softcap is None else _checked_cap(softcap, wide)
     p, stream = random.as_probability(dropout_p, "attention: dropout_p"), random.new_stream()
     p = _number(p, wide, "dropout_p")
     noise: tuple[TensorView, ...] = ()
@@ -146,10 +147,40 @@ def _number(x: Operand, dtype: DType, name: str) -> TensorView | float:
     return astype(reshape(x, ()), dtype)
 
 
+def _checked_cap(softcap: Operand, dtype: DType) -> TensorView | float:
+    cap = _number(softcap, dtype, "softcap")
+    if isinstance(cap, float) and not 0 < cap < math.inf:
+        raise ShapeError(f"attention: softcap must be a finite number above 0, got {softcap!r}")
+    return cap
+
+
+def _as_bias(
+    q: TensorView,
+    k: TensorView,
+    scale: TensorView,
+    softcap: Operand,
+    mask: TensorView | None,
+    scores: Shape,
+) -> TensorView:
+    """The finished scores. The op takes one scale, so with several it gets them as its bias."""
+    bias: TensorView = reshape(Views().scores(q, k), scores) * scale
+    if softcap is not None:
+        cap = _checked_cap(softcap, compute_dtype(q.dtype))
+        bias = cap * tanh(bias / cap)
+    if mask is not None:
+        bias = where(mask, bias, -math.inf) if mask.dtype == BOOL else bias + mask
+    return bias
+
+
+def _fitting(x: Operand, name: str, scores: Shape) -> TensorView:
+    view = as_view(x)
+    if broadcast_shapes([view.shape, scores], f"attention: {name} and scores") != scores:
+        raise ShapeError(f"attention: {name} of shape {view.shape} does not fit scores {scores}")
+    return view
+
+
 def _checked_mask(mask: Operand, scores: Shape) -> TensorView:
-    view = as_view(mask)
-    if broadcast_shapes([view.shape, scores], "attention: mask and scores") != scores:
-        raise ShapeError(f"attention: mask of shape {view.shape} does not fit scores {scores}")
+    view = _fitting(mask, "mask", scores)
     if view.dtype.kind in "iu":
         raise ShapeError(
             f"attention: mask is {view.dtype.name}; a bool mask keeps, a float one is added"

@@ -132,8 +132,27 @@ def test_the_second_derivative_of_a_bias():
         ({"softcap": 0}, "softcap must be a finite number above 0"),
         ({"softcap": math.inf}, "softcap must be a finite number above 0"),
         ({"softcap": "1"}, "softcap must be a number"),
+        ({"scale": np.ones(3)}, r"scale and scores: the shapes \(3,\)"),
     ],
 )
 def test_bad_options(options, message):
     with pytest.raises(ShapeError, match=message):
         fuser.jit(lambda x: ops.attention(x, x, x, **options))(np.ones((1, 2, 2), np.float32))
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 1), (5, 1), (5,), (2, 1, 5, 5)])
+def test_a_scale_of_several_elements(shape, on_the_host):
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=n) for n in ((2, 4, 5, 3), (2, 2, 5, 3), shape)]
+    keep = np.arange(5) != 2
+
+    def ours(q, k, scale):
+        return ops.attention(q, k, k, True, scale, keep, softcap=2.0)
+
+    def by_hand(q, k, scale):
+        k = ops.take(k, np.arange(4) // 2, 1)
+        scores = 2 * ops.tanh(q @ k.mT * scale / 2)
+        return ops.softmax(ops.where(keep & np.tri(5, dtype=bool), scores, -math.inf)) @ k
+
+    got, wanted = (with_gradients(f)(*arrays) for f in (ours, by_hand))
+    fuser.tree_map(lambda x, y: assert_close(x.gather(), y.gather()), got, wanted)

@@ -1,7 +1,6 @@
 """Gives every tensor its sharding, and puts moves between ops that disagree."""
 
 from collections.abc import Sequence
-from functools import reduce
 
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Op, Running, Stretches, Tensor
@@ -11,10 +10,10 @@ from fuser_dist.lowering.spmd.mover import Mover
 from fuser_dist.lowering.spmd.moves import Narrow, Withhold
 from fuser_dist.lowering.spmd.options import Option, Way, left_pending, shortlist
 from fuser_dist.lowering.spmd.pricing import Chooser
-from fuser_dist.lowering.spmd.propagate import Propagation, agreed, propagate, take_cuts
+from fuser_dist.lowering.spmd.propagate import Propagation, take_cuts
 from fuser_dist.lowering.spmd.scans import Continued, Preceding, Totals, totals_shardings
 from fuser_dist.lowering.spmd.sequences import Sent, SharedAttention
-from fuser_dist.lowering.spmd.settling import with_settled_results
+from fuser_dist.lowering.spmd.settling import common, with_settled_results
 from fuser_dist.lowering.spmd.sharing_out import choose_shares
 from fuser_dist.lowering.spmd.splices import Splice
 from fuser_dist.mesh.cuts import plain_cut
@@ -27,9 +26,7 @@ from fuser_dist.ops.indexing import Gather
 
 def reshard(fusion: Fusion, rates: Rates, chunks: int | None = None) -> Fusion:
     """`chunks` replaces the cost model's choice for attention over a cut sequence."""
-    plan = propagate(fusion)
-    if (settled := with_settled_results(fusion, plan)) is not fusion:
-        fusion, plan = settled, propagate(settled)
+    fusion, plan = with_settled_results(fusion)
     with _Resharder(fusion, plan, rates, chunks) as resharder:
         for node in fusion.nodes:
             resharder.visit(node, resharder.resharded)
@@ -57,10 +54,10 @@ class _Resharder(Mover):
             if (own := results[i].placed).pending and (len(needs) > 1 or tensor in self.results):
                 settled = own.with_pending(())
                 if set(own.cut_axes) <= set(planned.cut_axes):
-                    settled = _common(planned, needs)
+                    settled = common(planned, needs)
                     self.chooser.strays.discard(tensor)
                 results[i] = self.move(results[i], settled, "its uses")
-            if tensor in self.chooser.strays and tensor in self.results:
+            if tensor in self.results and results[i].placed != planned:
                 self.returned[tensor] = self._exactly(results[i], planned, "the result")
                 self.chooser.moved.add((tensor, planned))
         self.library_calls += node.op.kind is Kind.LIBRARY
@@ -194,13 +191,6 @@ class _Resharder(Mover):
         gathered = [self.move(tensor, whole, node.op.name) for tensor in candidates]
         result = whole._replace(shape=node.outputs[0].shape)
         return self.emit(second, *gathered, shardings=[result] * len(node.outputs))
-
-
-def _common(planned: Sharding, needs: Sequence[Sharding]) -> Sharding:
-    """Where a pending tensor with several uses is combined, once for all of them."""
-    common = reduce(agreed, needs) if needs else planned
-    finer = common.mesh == planned.mesh and agreed(common, planned).same_owners(planned)
-    return common if finer else planned
 
 
 def _adds_scalars(node: Node) -> bool:

@@ -1,17 +1,97 @@
-"""Keeps how a program's results lie apart from how its attention runs."""
+"""Keeps how a program's results lie apart from how its ops run.
 
-from collections.abc import Sequence
+Programs rely on their results' specs. So those follow fixed rules, whichever way is quickest:
+
+- Causal attention counts as needing whole sequences.
+- Attention with a mask or a traced number counts as two products, and so does its gradient.
+- A pending sum is completed with the cuts that all its other uses want.
+- A top-k that exchanges candidates leaves its operand's other axes as they are.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from fuser_dist import ops
 from fuser_dist.ir.factors import Rule, Shape
 from fuser_dist.ir.fusion import Fusion, Rewriter, current_builder, rewrite
 from fuser_dist.ir.nodes import Node, Tensor
-from fuser_dist.lowering.spmd.propagate import Propagation, propagate
+from fuser_dist.lowering.spmd.options import left_pending, shortlist
+from fuser_dist.lowering.spmd.propagate import Propagation, agreed, propagate
+from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.attention_blocks import Views
-from fuser_dist.ops.attention_op import Attention
-from fuser_dist.ops.placement import Reshard
-from fuser_dist.ops.tensor_view import TensorView
+from fuser_dist.ops.attention_op import Attention, AttentionBackward, OperandGradient
+from fuser_dist.ops.contraction import Contract
+from fuser_dist.ops.placement import Reshard, follow
+from fuser_dist.ops.pointwise import widened
+from fuser_dist.ops.tensor_view import TensorView, apply
+
+
+def with_settled_results(fusion: Fusion) -> tuple[Fusion, Propagation]:
+    """The fusion, with a `Reshard` on each result that would lie otherwise, and its placements."""
+    plan = propagate(fusion)
+    model, modelled = fusion, plan
+    if affected := {node for node in fusion.nodes if _may_differ(node, plan)}:
+        model = rewrite(fusion, _StandIns(affected).visit)
+        modelled = propagate(model)
+    wanted = dict(enumerate(_returned(model, modelled)))
+    # A pin is one more use of its tensor, and so may change how another result lies.
+    while astray := [i for i, own in wanted.items() if own != plan.shardings[fusion.outputs[i]]]:
+        fusion = _pinned(fusion, {i: wanted.pop(i) for i in astray})
+        plan = propagate(fusion)
+    return fusion, plan
+
+
+def common(planned: Sharding, needs: Sequence[Sharding]) -> Sharding:
+    """Where a pending tensor with several uses is combined, once for all of them."""
+    shared = reduce(agreed, needs) if needs else planned
+    finer = shared.mesh == planned.mesh and agreed(shared, planned).same_owners(planned)
+    return shared if finer else planned
+
+
+def _returned(fusion: Fusion, plan: Propagation) -> list[Sharding]:
+    """How the results would lie if every op ran as it is placed."""
+    needs: dict[Tensor, list[Sharding]] = {tensor: [] for tensor in fusion.outputs}
+    results, lying = set(needs), dict(plan.shardings)
+    for node in fusion.nodes:
+        for tensor, need in zip(node.inputs, plan.placements[node].operands, strict=False):
+            needs.setdefault(tensor, []).append(need)
+    for node in fusion.nodes:
+        given, placement = [lying[tensor] for tensor in node.inputs], plan.placements[node]
+        made = placement.results
+        if given and (stages := shortlist(node, given[0])):
+            whole = given[0].with_pending(()).with_cuts(stages[0], ())
+            made = tuple(whole._replace(shape=tensor.shape) for tensor in node.outputs)
+        elif not node.op.sets_sharding and any(own.pending for own in given):
+            made = (left_pending(node, placement, given) or placement).results
+        for tensor, own in zip(node.outputs, made, strict=True):
+            ends = own.pending and (tensor in results or len(needs.get(tensor, ())) > 1)
+            lying[tensor] = common(plan.shardings[tensor], needs[tensor]) if ends else own
+    return [lying[tensor] for tensor in fusion.outputs]
+
+
+def _pinned(fusion: Fusion, pins: Mapping[int, Sharding]) -> Fusion:
+    """`pins` are for the results at these positions."""
+    places: dict[Node | None, list[int]] = {}
+    for i in pins:
+        places.setdefault(fusion.outputs[i].node, []).append(i)
+    pinned = {}
+    with Rewriter(fusion) as rewriter:
+        for node in (None, *fusion.nodes):
+            if node:
+                rewriter.visit(node)
+            for i in places.get(node, ()):
+                (pinned[i],) = rewriter.emit(Reshard(pins[i]), rewriter.new[fusion.outputs[i]])
+    return rewriter.result(pinned.get(i) or rewriter.new[t] for i, t in enumerate(fusion.outputs))
+
+
+def _may_differ(node: Node, plan: Propagation) -> bool:
+    op, placement = node.op, plan.placements[node]
+    if type(op) is not Attention:
+        return False
+    if op.is_plain:
+        return op.causal and bool(placement.operands[0].cuts[2])
+    return placement.mesh is not None and placement.mesh.size > 1
 
 
 @dataclass(frozen=True)
@@ -21,62 +101,60 @@ class _OnWholeSequences(Attention):
         return replace(rule, whole=rule.whole | {"s"})
 
 
-def with_settled_results(fusion: Fusion, plan: Propagation) -> Fusion:
-    """Results lie as if causal attention needed whole sequences, and as if any with a mask were
-    two products. The fusion stays the same object if they do already."""
-    affected = {node for node in fusion.nodes if _may_differ(node, plan)}
-    if not affected:
-        return fusion
+class _Products:
+    """An attention as two products. Only the shapes and the cuts of it are right.
 
-    def stand_in(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
-        if node not in affected or not isinstance(op := node.op, Attention):
+    The key heads are an axis of their own, which holds a cut even if there is one head.
+    """
+
+    def __init__(self, op: Attention, inputs: Sequence[Tensor]) -> None:
+        p = op.parts(list(map(TensorView, inputs)))
+        self.k, self.v, self.q = p.k, p.v, Views().grouped(p.q, p.k)
+        self.first = Contract("bhgsd", "bhtd", "bhgst", p.k.dtype)
+        self.second = Contract("bhgst", "bhte", "bhgse", p.k.dtype)
+        self.shape = (*p.q.shape[:3], p.k.shape[2])
+        scores, (keep, bias) = apply(self.first, self.q, p.k), op.formula.apply(p.leaves)
+        if bias is not None:
+            scores += self._stretched(bias if keep is None else ops.where(keep, bias, 0))
+        elif keep is not None:
+            scores = ops.where(self._stretched(keep), scores, 0)
+        top = ops.max(scores, -1, keepdims=True)
+        self.weights = ops.astype(scores - top, p.k.dtype)
+        (shape, _), (log_shape, dtype) = op.infer(*inputs)
+        self.result = apply(self.second, self.weights, p.v).reshape(shape)
+        top = ops.astype(top, dtype).reshape((*shape[:3], 1))
+        self.log_total = ops.broadcast_to(top, log_shape)
+
+    def _stretched(self, mask: TensorView) -> TensorView:
+        grouped: TensorView = Views().grouped(ops.broadcast_to(mask, self.shape), self.k)
+        return grouped
+
+    def gradients(self, cotangent: TensorView) -> Sequence[TensorView]:
+        grouped = Views().grouped(cotangent, self.k)
+        dw, dv = self.second.gradient([grouped], [self.weights, self.v], None)
+        ds = follow(dw, self.weights) * self.weights
+        dq, dk = self.first.gradient([ds], [self.q, self.k], None)
+        return follow(dq, self.q).reshape((*self.shape[:3], self.q.shape[4])), dk, dv
+
+
+class _StandIns:
+    """Replaces the `affected` attentions, and their gradients, by what they count as."""
+
+    def __init__(self, affected: set[Node]) -> None:
+        self.affected = affected
+        self.products: dict[Tensor, _Products] = {}  # each by its log of totals
+
+    def visit(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
+        if not isinstance(op := node.op, Attention):
             return None
-        if op.is_plain:
-            return current_builder().emit(op.related(_OnWholeSequences), *inputs)
-        return _as_products(op, inputs)
-
-    other = rewrite(fusion, stand_in)
-    settled = propagate(other).shardings
-    wanted = [settled[tensor] for tensor in other.outputs]
-    if wanted == [plan.shardings[tensor] for tensor in fusion.outputs]:
-        return fusion
-    with Rewriter(fusion) as rewriter:
-        pins = {
-            t: own
-            for t, own in zip(fusion.outputs, wanted, strict=True)
-            if own != plan.shardings[t]
-        }
-        pinned = {}
-        for node in fusion.nodes:
-            rewriter.visit(node)
-            for tensor in pins.keys() & node.outputs:
-                (pinned[tensor],) = rewriter.emit(Reshard(pins[tensor]), rewriter.new[tensor])
-    return rewriter.result([pinned.get(t) or rewriter.new[t] for t in fusion.outputs])
-
-
-def _may_differ(node: Node, plan: Propagation) -> bool:
-    op = node.op
-    if type(op) is not Attention:
-        return False
-    needs = plan.placements[node].operands
-    if op.is_plain:
-        return op.causal and bool(needs[0].cuts[2])
-    given = (plan.shardings[tensor].in_use() for tensor in node.inputs)
-    return any(
-        own and own != need
-        for has, wants in zip(given, needs, strict=True)
-        for own, need in zip(has.cuts, wants.cuts, strict=True)
-    )
-
-
-def _as_products(op: Attention, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Only the shapes and the cuts of this are right."""
-    on, p = Views(), op.parts(list(map(TensorView, inputs)))
-    scores, (keep, bias) = on.scores(p.q, p.k), op.formula.apply(p.leaves)
-    if bias is not None:
-        bias = bias if keep is None else ops.where(keep, bias, 0)
-        scores = scores + ops.broadcast_to(bias, scores.shape)
-    elif keep is not None:
-        scores = ops.where(ops.broadcast_to(keep, scores.shape), scores, 0)
-    log_total = ops.broadcast_to(ops.max(scores, -1, keepdims=True), op.infer(*inputs)[1][0])
-    return on.by_query(scores, p.v).tensor, log_total.tensor
+        if node in self.affected:
+            if op.is_plain:
+                return current_builder().emit(op.related(_OnWholeSequences), *inputs)
+            own = self.products[node.outputs[1]] = _Products(op, inputs)
+            return own.result.tensor, own.log_total.tensor
+        if not isinstance(op, AttentionBackward) or node.inputs[-2] not in self.products:
+            return None
+        if isinstance(op, OperandGradient):
+            return [widened(TensorView(inputs[op.operand])).tensor]
+        grads = self.products[node.inputs[-2]].gradients(TensorView(inputs[-1]))
+        return [grad.tensor for grad in grads]
