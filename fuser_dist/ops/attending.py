@@ -54,7 +54,7 @@ def attention_forward(
     rows, wide = (*batch, *q.shape[1:3]), compute_dtype(q.dtype)
     scores = (*rows, k.shape[2])
     mask = None if mask is None else _checked_mask(mask, scores)
-    if math.prod(getattr(scale, "shape", ())) != 1:
+    if any(extent != 1 for extent in getattr(scale, "shape", ())):
         mask = _as_bias(q, k, _fitting(scale, "scale", scores), softcap, mask, scores)
         scale, softcap = 0.0, None
     op, parts = _call(q, k, v, causal, scale, softcap, dropout_p, seed)
