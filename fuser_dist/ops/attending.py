@@ -60,7 +60,7 @@ def attention_forward(
     op, parts = _call(q, k, v, causal, scale, softcap, dropout_p, seed)
     if not k.shape[2]:
         return zeros((*rows, v.shape[3]), q.dtype), zeros(rows, wide)
-    if mask is not None and math.prod(rows):
+    if mask is not None and 0 not in rows:
         formula, leaves = inlined(mask, scores, wide)
         op, parts = replace(op, formula=formula), parts._replace(leaves=tuple(leaves))
     if q.size and v.size:
