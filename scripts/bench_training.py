@@ -89,7 +89,7 @@ def one_rank(variant: str, options: argparse.Namespace) -> None:
     if not np.isfinite(step().item()):
         raise SystemExit("the loss is not finite, so the time means nothing")
     if options.profile:
-        print_profile(step, 1, 0, 48)
+        print_profile(step, 1, 0, None)
 
 
 def beside_torch(options: argparse.Namespace) -> None:
@@ -140,7 +140,7 @@ def main() -> None:
     add("--torch-layers", type=int, default=8, help="of both sides in the part `torch`")
     add("--length", type=int, default=8192, dest="train_length", help="tokens a rank")
     add("--layouts", default="", help="estimate only those whose name has this in it")
-    add("--profile", action="store_true", help="also list the longest kernels and transfers")
+    add("--profile", action="store_true", help="also list kernels and transfers by time")
     add("--runs", type=int, default=5)
     parser.set_defaults(train_batch=1)
     options = parser.parse_args()
