@@ -72,8 +72,12 @@ def test_values_and_gradients(name):
     x = torch.tensor(data, requires_grad=True)
     value = theirs(x)
     seed = torch.arange(1.0, 1 + value.numel()).reshape(value.shape).double()
+    try:
+        (gradient,) = torch.autograd.grad(value, x, seed)
+    except NotImplementedError:
+        pytest.skip("this version of PyTorch has no such derivative")
     result, pullback = fuser.vjp(ours, data)
-    pairs = (result, value.detach()), (pullback(seed)[0], torch.autograd.grad(value, x, seed)[0])
+    pairs = (result, value.detach()), (pullback(seed)[0], gradient)
     for got, wanted in ((a.gather(), b.numpy()) for a, b in pairs):
         right = np.isnan(wanted) | np.isclose(got, wanted, 1e-9, 1e-9)
         right[value.isnan().reshape(len(data), -1).any(1).numpy()] = True  # it has no gradient
