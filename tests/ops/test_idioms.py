@@ -163,8 +163,8 @@ def test_einsum_is_a_gemm_and_a_look_up_sends_only_its_result():
         ("x.at[x > 0].set(x[0, 0])", "depends on the data"),
         ("ops.repeat(x, i[0], 0)", "depends on the data"),
         ("x[i, i[:, :2]]", "do not broadcast"),
-        ("x[i * 2, i]", "index [46] is out of range"),  # a GPU reports any of the bad ones
-        ("x.at[0, i * 2].add(1)", "index [46] is out of range"),
+        ("x[i * 2, i]", "index (4|-6) is out of range"),  # a GPU reports any of the bad ones
+        ("x.at[0, i * 2].add(1)", "index (4|-6) is out of range"),
         ("x[np.ones(2, bool)]", "mask of extent 2"),
         ("x.at[0].set(x)", "does not broadcast"),
         ("ops.einsum('ab,bc', x, x)", "does not fit operand 0"),
