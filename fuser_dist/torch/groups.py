@@ -26,12 +26,22 @@ def torch_mesh(mesh: DeviceMesh) -> Any:
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         _start_group(device)
+    check_group(device)
+    return _torch_mesh(mesh, mesh.names or mesh.axes, device.type, dist.group.WORLD)
+
+
+def check_group(device: Any) -> None:
+    """The user may have started the process group."""
     if (dist.get_rank(), dist.get_world_size()) != (world().rank, world().size):
         raise BackendError(
             f"this process is rank {dist.get_rank()} of {dist.get_world_size()} in "
             f"torch.distributed, but {world()} here: leave init_process_group to parallelize"
         )
-    return _torch_mesh(mesh, mesh.names or mesh.axes, device.type, dist.group.WORLD)
+    if device.type == "cuda" and world().size > 1 and "cuda:gloo" in dist.get_backend_config():
+        raise BackendError(
+            "the process group uses gloo, which crashes on DTensors on a GPU: start it with "
+            "'cpu:gloo,cuda:nccl', or leave init_process_group to parallelize"
+        )
 
 
 @functools.lru_cache(maxsize=64)

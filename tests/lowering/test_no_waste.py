@@ -264,5 +264,5 @@ def test_planning_is_linear_in_the_width(name):
             planned(f, [argument] * count)
         return pstats.Stats(profile).total_calls
 
-    planned(f, [argument] * 100)  # or only the first count would include filling the caches
-    assert calls(100) <= 12 * calls(10)
+    planned(f, [argument] * 200)  # or only the first count would include filling the caches
+    assert calls(200) <= 12 * calls(20)

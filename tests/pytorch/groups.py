@@ -11,6 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import distribute_tensor
 
 import fuser_dist as fuser
+from fuser_dist.torch import groups
+from tests.support import BACKEND, mesh_of
 
 
 @functools.cache
@@ -25,7 +27,9 @@ def _join():
 
 @functools.cache
 def torch_mesh(*shape, device="cpu", backwards=False):
-    if not dist.is_initialized():
+    if BACKEND == "cuda":  # the tests of `parallelize` share the group, and need NCCL in it
+        groups.torch_mesh(mesh_of(fuser.world().size))
+    elif not dist.is_initialized():
         _join()
     ranks = torch.arange(math.prod(shape))
     ranks = ranks.flip(0) if backwards else ranks

@@ -11,7 +11,7 @@ import fuser_dist as fuser
 from fuser_dist import Stored, Strided
 from fuser_dist.frontend.compiled import Compiled
 from fuser_dist.models.decoder import CheckpointError
-from fuser_dist.torch import parallelize
+from fuser_dist.torch import groups, parallelize
 from tests.pytorch.families import (
     DEVICE,
     FAMILIES,
@@ -324,3 +324,11 @@ def test_bad_arguments(specs, options, message):
 def test_ranks_with_different_modules_are_told():
     with pytest.raises(fuser.RankError, match="disagree on weight"):
         parallelize(nn.Linear(2, 2 + fuser.world().rank), mesh_of(2), {})
+
+
+@on(2)
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs a group without NCCL")
+def test_a_group_of_gloo_alone_is_refused_for_a_gpu():
+    groups.torch_mesh(mesh_of(SIZE))
+    with pytest.raises(fuser.BackendError, match="uses gloo"):
+        groups.check_group(torch.device("cuda"))
