@@ -214,6 +214,10 @@ class Op:
     can_fail: ClassVar[bool] = False
     rereads: ClassVar[bool] = False  # each element of its operands is read for many of its result
     ends_kernel: ClassVar[bool] = False  # its result is stored, and only later kernels read it
+    casts: ClassVar[bool] = False  # it gives its operand's values in another dtype
+    # Whether element i of its result, counted row by row, is element i of its first operand.
+    keeps_order: ClassVar[bool] = False
+    branches: ClassVar[bool] = False  # each element comes from one operand, chosen by its position
 
     @property
     def name(self) -> str:
@@ -233,6 +237,31 @@ class Op:
     def structure(self) -> Hashable:
         """What of it shapes a kernel's source. The rest reaches the kernel as arguments."""
         return self
+
+    @property
+    def fill(self) -> bool | int | float | None:
+        """If it has no operands, and all its elements are one number: that number."""
+        return None
+
+    @property
+    def ramp(self) -> Layout | None:
+        """If it has no operands, and counts positions: the layout whose offsets are its values."""
+        return None
+
+    @property
+    def template(self) -> str | None:
+        """If it is a plain function of broadcast operands: its CUDA expression of `{0}`, ..."""
+        return None
+
+    @property
+    def is_addition(self) -> bool:
+        """Whether its result is the sum of its two operands."""
+        return False
+
+    @property
+    def permutation(self) -> tuple[int, ...] | None:
+        """If it only reorders axes: the operand's axis for each axis of the result."""
+        return None
 
     @property
     def scaled_block(self) -> Shape | None:

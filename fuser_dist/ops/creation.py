@@ -47,6 +47,10 @@ class Full(Op):
     def structure(self) -> Hashable:
         return self.shape, self.dtype
 
+    @property
+    def fill(self) -> bool | int | float:
+        return self.value
+
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         return [(self.shape, self.dtype)]
 
@@ -74,6 +78,10 @@ class Iota(Op):
     @property
     def cost(self) -> int:
         return 0
+
+    @property
+    def ramp(self) -> Layout:
+        return Layout(self.shape, self.strides, self.offset)
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         return [(self.shape, INT64)]

@@ -134,6 +134,14 @@ class Elementwise(Broadcasting):
     def cost(self) -> int:
         return self.function.cost
 
+    @property
+    def template(self) -> str:
+        return self.function.cuda
+
+    @property
+    def is_addition(self) -> bool:
+        return self.function.numpy is np.add
+
     def result_dtype(self, *inputs: Tensor) -> DType:
         return self.dtype
 
@@ -171,6 +179,7 @@ def scaled_operand(*positions: int) -> Callable[[Node], tuple[int, ...]]:
 
 @dataclass(frozen=True)
 class Cast(Broadcasting):
+    casts = keeps_order = True
     dtype: DType
 
     @property
@@ -215,6 +224,7 @@ class Identity(Broadcasting):
     """Its first operand, under a new name."""
 
     kind = Kind.VIEW
+    keeps_order = True
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         return [(inputs[0].shape, inputs[0].dtype)]

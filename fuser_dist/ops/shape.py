@@ -36,6 +36,7 @@ class View(Op):
 
 @dataclass(frozen=True)
 class Reshape(View):
+    keeps_order = True
     shape: Shape
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
@@ -70,6 +71,10 @@ class Reshape(View):
 @dataclass(frozen=True)
 class Permute(View):
     order: tuple[int, ...]
+
+    @property
+    def permutation(self) -> tuple[int, ...]:
+        return self.order
 
     @property
     def inverse(self) -> list[int]:

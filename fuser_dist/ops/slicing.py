@@ -117,7 +117,7 @@ class Subsample(View):
 
 @dataclass(frozen=True)
 class Concat(Op):
-    fills_empty = True
+    fills_empty = branches = True
     axis: int
 
     def starts(self, parts: Sequence[Any]) -> list[int]:

@@ -16,8 +16,7 @@ from fuser_dist.ir.dtypes import BOOL, INT32, INT64, DType, compute_dtype
 from fuser_dist.ir.index import ZERO, Index, Var, dot
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node, Tensor
-from fuser_dist.ops.creation import Full, Iota
-from fuser_dist.ops.pointwise import Cast, Elementwise, broadcast_index
+from fuser_dist.ops.pointwise import broadcast_index
 
 # The members of `Spot` and `Area` in attention_survey.cuh. The last three change within a tile.
 _AXES = "batch", "key_head", "member", "query", "key"
@@ -58,24 +57,24 @@ class FormulaIndexer(Indexer):
         return self.parameter(stored_type(dtype), Number(bits, dtype), ("scalar", bits, dtype))
 
     def constant(self, node: Node) -> Value:
-        assert isinstance(node.op, Full)
-        return self.scalar(node.op.value, compute_dtype(node.op.dtype))
+        return self.scalar(node.op.fill, compute_dtype(node.outputs[0].dtype))
 
     def _element(self, node: Node, index: Sequence[Index]) -> Value:
         op, (result,) = node.op, node.outputs
-        if result.dtype != INT64 or isinstance(op, Cast) or not self._narrow_extremes(result):
+        if result.dtype != INT64 or op.casts or not self._narrow_extremes(result):
             return super()._element(node, index)
-        if isinstance(op, Full):
-            value = self.scalar(op.value, INT32)
-        elif isinstance(op, Iota):
-            start = self.scalar(op.offset, INT32)
-            value = self.make("{0} + {1}", "int", start, self.position(dot(index, op.strides)))
+        if op.fill is not None:
+            value = self.scalar(op.fill, INT32)
+        elif ramp := op.ramp:
+            start = self.scalar(ramp.offset, INT32)
+            value = self.make("{0} + {1}", "int", start, self.position(dot(index, ramp.strides)))
         else:
-            assert isinstance(op, Elementwise)
-            operands = [self.make("{0}", "int", own) for own in op.operands(self, node, index)]
+            assert op.template is not None
+            wide = [self.read(t, broadcast_index(index, t.shape)) for t in node.inputs]
+            operands = [self.make("{0}", "int", own) for own in wide]
             if divisor := _divisor(node):
                 operands[1] = self.named(str(divisor))
-            value = self.make(op.function.cuda, "int", *operands)
+            value = self.make(op.template, "int", *operands)
         return self.make("{0}", "int64", value)
 
     def _narrow_extremes(self, tensor: Tensor) -> tuple[int, int] | None:
@@ -88,14 +87,14 @@ class FormulaIndexer(Indexer):
 
     def _corners(self, tensor: Tensor) -> list[int]:
         node, op = tensor.node, tensor.op
-        if isinstance(op, Full):
-            return [int(op.value)]
-        if isinstance(op, Iota):
-            return [op.offset + end for end in Layout(op.shape, op.strides).span]
+        if op and op.fill is not None:
+            return [int(op.fill)]
+        if op and op.ramp:
+            return list(op.ramp.span)
         if tensor.dtype != INT64:
             limits = None if tensor.dtype == BOOL else np.iinfo(tensor.dtype)
             return [limits.min, limits.max] if limits else [0, 1]
-        if node is None or not isinstance(op, Cast | Elementwise):
+        if not (node and op and (op.casts or op.template)):
             return []
         operands = [own for own in map(self._narrow_extremes, node.inputs) if own]
         if len(operands) < len(node.inputs):
@@ -108,7 +107,7 @@ class FormulaIndexer(Indexer):
             )
         if op.name == "abs":
             return [0, *map(abs, operands[0])]
-        is_choice = op.name == "where" or isinstance(op, Cast)
+        is_choice = op.name == "where" or op.casts
         return [n for own in operands[-2:] for n in own] if is_choice else []
 
 
@@ -119,7 +118,7 @@ def _is_whole(tensor: Tensor) -> bool:
 def _divisor(node: Node) -> int:
     """Of a division by a positive constant, which is far quicker if the source names it."""
     by = node.inputs[1].op if node.op.name in ("floor_divide", "remainder") else None
-    return max(int(by.value), 0) if isinstance(by, Full) else 0
+    return max(int(by.fill), 0) if by and by.fill else 0
 
 
 class Spots:
@@ -186,7 +185,7 @@ class Bounds:
             node = tensor.node
             self._from_corners[tensor] = (
                 not self._sides(tensor)
-                or isinstance(tensor.op, Iota)
+                or bool(node and node.op.ramp)
                 or bool(node and _rule(node) and all(map(self._follows_from_corners, node.inputs)))
             )
         return self._from_corners[tensor]
@@ -200,8 +199,8 @@ class Bounds:
         node, sides, value = tensor.node, self._sides(tensor), self.spots.read(tensor)
         if not sides:
             return self._point(value)
-        if isinstance(tensor.op, Iota):
-            return self._of_positions(tensor.op)
+        if node and node.op.ramp:
+            return self._of_positions(node.op.ramp)
         if len(sides) == 1 and not self._follows_from_corners(tensor):
             name = "of_keys" if sides == [_OF_KEYS] else "of_queries"
             getattr(self, name).append(value)
@@ -212,9 +211,9 @@ class Bounds:
         self.has_unknowns = True
         return self._range("Range::all()" + typed)
 
-    def _of_positions(self, op: Iota) -> Value:
-        total = self._point(self.indexer.scalar(op.offset, INT64))
-        index = dot(broadcast_index(self.spots.index, op.shape), op.strides)
+    def _of_positions(self, ramp: Layout) -> Value:
+        total = self._point(self.indexer.scalar(ramp.offset, INT64))
+        index = dot(broadcast_index(self.spots.index, ramp.shape), ramp.strides)
         for atom, stride in index.terms.items():
             own = atom.key if atom.loops <= _OF_QUERIES | _OF_KEYS else f"Range::of({atom.key})"
             own = f"Range::multiply({own}, Range::of({stride}))" if stride != 1 else own
@@ -227,9 +226,9 @@ def _rule(node: Node) -> str | None:
     op = node.op
     if not all(map(_is_whole, node.inputs + node.outputs)):
         return None
-    if isinstance(op, Cast):
+    if op.casts:
         return "{0}"
-    name = op.name if isinstance(op, Elementwise) and op.name in _ON_RANGES else None
+    name = op.name if op.template and op.name in _ON_RANGES else None
     if all(tensor.dtype == BOOL for tensor in node.inputs):
         name = _ON_TRUTHS.get(op.name, name)
     return name and f"Range::{name}({', '.join(f'{{{i}}}' for i in range(len(node.inputs)))})"

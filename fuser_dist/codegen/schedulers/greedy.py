@@ -24,7 +24,6 @@ from fuser_dist.ir.index import ZERO, Index, unflatten
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.recipes import Recipe
 from fuser_dist.mesh.parallel_type import ParallelType as P
-from fuser_dist.ops.sorting import Scan
 
 ITEMS = 8  # of one thread, until a block is full
 BLOCK = 128  # threads, where several rows share a block
@@ -136,9 +135,9 @@ class _Kernel:
             indexer.position(self._column(node.outputs[0])),
             self.routines[operand.stage],
         )
-        if isinstance(op, Scan):
-            options = f"{x}, {length}, {op.combine.capitalize()}, {str(op.reverse).lower()}"
-            identity = identity_literal(op.combine, dtype)
+        if scan := op.running:
+            options = f"{x}, {length}, {scan.combine.capitalize()}, {str(scan.reverse).lower()}"
+            identity = identity_literal(scan.combine, dtype)
             slots = self._array(dtype, 64) if x > 32 else values
             routines.append(f"scan_row<{options}>({values}, {identity}, {slots});")
         else:

@@ -32,7 +32,6 @@ from fuser_dist.ir.index import Index
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.mesh.parallel_type import ParallelType as P
 from fuser_dist.ops.pointwise import broadcast_index
-from fuser_dist.ops.sorting import Scan
 
 BLOCK = 256
 TILE_BYTES = 64  # of one thread
@@ -135,8 +134,8 @@ class _Kernel:
     def __init__(self, problem: Problem, nest: LoopNest) -> None:
         self.problem, self.nest, self.frame = problem, nest, problem.segment.frame
         self.node = _scan_of(problem)
-        assert isinstance(self.node.op, Scan)
-        self.op, self.dtype = self.node.op, compute_dtype(self.node.outputs[0].dtype)
+        assert self.node.op.running is not None
+        self.running, self.dtype = self.node.op.running, compute_dtype(self.node.outputs[0].dtype)
         self.has_runs = len(self.node.inputs) > 1
         self.indexer = problem.indexer(nest.width)
         self.out, self.loops = Printer(self.indexer), Loops(nest, self.indexer)
@@ -144,7 +143,7 @@ class _Kernel:
         self.part = self.loops.number(nest.leaves(P.BIDy))
         self.outer = bool(nest.leaves(P.TIDy, role="column"))
         item, width = text(self.loops.number(nest.leaves(P.Group))), nest.width
-        lane = f"{width - 1} - {LANE}" if self.op.reverse else LANE
+        lane = f"{width - 1} - {LANE}" if self.running.reverse else LANE
         self.line = LANE if self.outer else "0"
         self.item = f"items[{self.line}][{item if self.outer else f'{item} * {width} + {lane}'}]"
         self.result = self.indexer.named(f"{self.item}.value", ["row", "column", LANE], stage=1)
@@ -152,7 +151,7 @@ class _Kernel:
     def _index(self, tensor: Tensor) -> Sequence[Index]:
         """A reverse scan takes the vectors from the row's end, and `item` turns their lanes."""
         column = self.column
-        if self.op.reverse:
+        if self.running.reverse:
             lanes = self.indexer.lanes() * (not self.outer)
             column = (column - lanes) * -1 + lanes + (self.frame.columns - 1 - lanes.high)
         return element_at(self.frame.space, self.row, column, tensor.shape)
@@ -209,8 +208,8 @@ class _Kernel:
     ) -> Launch:
         out, nest, loops, ctype = self.out, self.nest, self.loops, value_type(self.dtype)
         is_long = self.dtype == FLOAT32 and nest.extent(P.Serial) > MOST_FLOAT_STEPS
-        wide = "double" if is_long and self.op.combine == "sum" else ctype
-        kind = f"Stretch<{self.op.combine.capitalize()}, {{}}, {str(self.has_runs).lower()}>"
+        wide = "double" if is_long and self.running.combine == "sum" else ctype
+        kind = f"Stretch<{self.running.combine.capitalize()}, {{}}, {str(self.has_runs).lower()}>"
         groups, along = nest.extent(P.Group), nest.extent(*THREADS, role="column")
         stride = nest.extent(P.TIDx) if self.outer else 1
         lines, rounds = (nest.width, 1) if self.outer else (1, groups)
@@ -218,7 +217,7 @@ class _Kernel:
         slots = out.shared("char", lines * stride * warps * 2 * self.dtype.itemsize * (warps > 1))
         out.line(
             f"typedef {kind.format(ctype)} Item;",
-            f"const Item identity = {{{identity_literal(self.op.combine, self.dtype)}}};",
+            f"const Item identity = {{{identity_literal(self.running.combine, self.dtype)}}};",
             f"{kind.format(wide)} carry[{lines}] = {{{', '.join(['{identity.value}'] * lines)}}};",
         )
         gather = [

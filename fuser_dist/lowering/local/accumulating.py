@@ -14,7 +14,6 @@ from fuser_dist.lowering.local.gemm import Gemm, emit_gemm, offer_gemm
 from fuser_dist.lowering.local.offers import Offer, Surroundings
 from fuser_dist.lowering.microbatches.marks import Accumulate
 from fuser_dist.ops.contraction import Contract
-from fuser_dist.ops.pointwise import Cast
 from fuser_dist.ops.tensor_view import TensorView
 
 
@@ -22,7 +21,7 @@ def offer_accumulating_gemm(node: Node, around: Surroundings) -> Offer | None:
     op, chain = node.op, [node]
     if not isinstance(op, Contract):
         return None
-    while len(chain) == 1 or isinstance(chain[-1].op, Cast):
+    while len(chain) == 1 or chain[-1].op.casts:
         value = chain[-1].outputs[0]
         if value in around.results or len(around.users[value]) != 1:
             return None

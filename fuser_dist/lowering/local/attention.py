@@ -19,7 +19,6 @@ from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.ir.target import Target
 from fuser_dist.lowering.local.offers import Offer, Surroundings
 from fuser_dist.ops.attention_op import Attention, AttentionBackward
-from fuser_dist.ops.creation import Full, Iota
 
 _SETTINGS = ("auto", "generated", "library", "mma")
 _LEAST_ARCH = 80
@@ -75,8 +74,8 @@ def offer_attention(node: Node, around: Surroundings) -> Offer | str | None:
     parts = op.parts(range(len(types)))
     stored = {parts.q, parts.k, parts.v, *range(len(types) - 3 * op.is_backward, len(types))}
     makers = tuple(
-        tensor.op if i not in stored and isinstance(tensor.op, Iota | Full) else None
-        for i, tensor in enumerate(node.inputs)
+        maker if i not in stored and maker and (maker.ramp or maker.fill is not None) else None
+        for i, maker in enumerate(tensor.op for tensor in node.inputs)
     )
     sizes = ", ".join(f"{tiling.rows}x{tiling.columns}" for tiling in tilings)
     note = f"generated in {sizes} tiles, on {'wgmma' if form.warp_groups else 'mma.sync'}"

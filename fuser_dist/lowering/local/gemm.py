@@ -15,14 +15,11 @@ from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.index import Index
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.library import LibraryOp, product_seconds
-from fuser_dist.ir.nodes import Kind, Node, Op, Reader, Tensor, Type
+from fuser_dist.ir.nodes import Kind, Node, Reader, Tensor, Type
 from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.local.offers import Offer, Surroundings
 from fuser_dist.ops.contraction import Contract
-from fuser_dist.ops.elementwise import add
 from fuser_dist.ops.neural import TanhGelu
-from fuser_dist.ops.pointwise import Elementwise
-from fuser_dist.ops.shape import Permute
 from fuser_dist.ops.tensor_view import TensorView, apply_all
 
 _ALIGNMENT = 16  # bytes, of all that a GEMM with an epilogue touches
@@ -145,7 +142,7 @@ def _epilogue(op: Contract, node: Node, around: Surroundings) -> tuple[Node | No
     bias = None
     if value not in around.results and len(users[value]) == 1:
         (user,) = users[value]
-        if isinstance(user.op, Elementwise) and user.op.function is add and user.inputs[0] is value:
+        if user.op.is_addition and user.inputs[0] is value:
             if user.inputs[1].shape == value.shape[-1:] and user.inputs[1].dtype == value.dtype:
                 bias, value = user, user.outputs[0]
     gelu = next((user for user in users[value] if isinstance(user.op, TanhGelu)), None)
@@ -182,10 +179,6 @@ def gemm_extents(op: Contract, a: Shape, b: Shape) -> Shape:
     return tuple(math.prod(extents[label] for label in group) for group in _roles(op))
 
 
-def _as_permute(op: Op | None) -> Permute | None:
-    return op if isinstance(op, Permute) else None
-
-
 def emit_gemm(
     op: Contract, users: Sequence[Node], gemm: LibraryOp, operands: Sequence[Tensor]
 ) -> list[Tensor]:
@@ -196,11 +189,11 @@ def emit_gemm(
     """
     extents = op.extents(operands[0].shape, operands[1].shape)
     hints = [
-        "".join(labels[i] for i in permute.inverse)
+        "".join(labels[order.index(i)] for i in range(len(order)))
         for tensor, labels in zip(operands, (op.a, op.b), strict=False)
-        if (permute := _as_permute(tensor.op))
+        if tensor.op and (order := tensor.op.permutation)
     ]
-    hints += ["".join(op.result[i] for i in p.order) for u in users if (p := _as_permute(u.op))]
+    hints += ["".join(op.result[i] for i in p) for u in users if (p := u.op.permutation)]
 
     def ordered(labels: str) -> str:
         hint = next((hint for hint in hints if set(labels) <= set(hint)), labels)

@@ -8,8 +8,6 @@ from fuser_dist.codegen.segment import Root
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.lowering.fusing import SMALL_PART, Role, role
-from fuser_dist.ops.shape import Reshape
-from fuser_dist.ops.slicing import Concat
 
 _WORTH_SHARING = 32  # instructions: dearer values with several uses are computed once
 _WORTH_A_TABLE = 10  # instructions: dearer values are computed before they are broadcast
@@ -77,12 +75,12 @@ def find_roots(
 
 def _expression(node: Node, inline: Mapping[Tensor, _Expression]) -> _Expression:
     # Each part of a concatenation is a branch, nested in the next one's, with an index of its own.
-    branches = isinstance(node.op, Concat)
+    branches = node.op.branches
     operands = node.inputs if branches else dict.fromkeys(node.inputs)
     parts = [inline.get(t) or _Expression(0, 0, 1, frozenset([t])) for t in operands]
     digits = max((part.digits for part in parts), default=1)
-    if isinstance(node.op, Reshape):
-        before, after = ([n for n in t.shape if n > 1] for t in (*node.inputs, *node.outputs))
+    if node.op.keeps_order:
+        before, after = ([n for n in t.shape if n > 1] for t in (node.inputs[0], *node.outputs))
         digits *= len(before) if before != after else 1
     return _Expression(
         node.op.cost + sum(part.cost for part in parts),

@@ -15,7 +15,6 @@ from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.lowering.local.layouts import BARRIERS, Arrangement
 from fuser_dist.ops.boundary import KernelEnd
-from fuser_dist.ops.shape import Permute
 from fuser_dist.plan.buffers import Place
 
 _LEAST_SIZE = 1 << 20  # elements
@@ -92,8 +91,8 @@ def _crossed_reads(
         axis = next((axes[tensor] for tensor in node.outputs if tensor in axes), None)
         if axis is None:
             continue
-        if isinstance(node.op, Permute):
-            operands, axis = list(node.inputs), node.op.order[axis]
+        if order := node.op.permutation:
+            operands, axis = list(node.inputs), order[axis]
         else:
             operands = _in_step(node)
         for tensor in operands:

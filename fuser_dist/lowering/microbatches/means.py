@@ -50,7 +50,7 @@ class _Mover(Rewriter):
     def _commutes(self, node: Node) -> bool:
         """Whether the mean may be taken before `node`, with accumulators that are no larger."""
         varying = [i for i, tensor in enumerate(node.inputs) if varies(tensor, self.inside)]
-        linear = (0,) if isinstance(node.op, Move | Cast) else node.op.linear_in(node)
+        linear = (0,) if isinstance(node.op, Move) or node.op.casts else node.op.linear_in(node)
         if node.op.scatters and node.rule.combine == "sum":  # as for an embedding of positions
             linear = tuple(i for i, tensor in enumerate(node.inputs) if tensor.dtype in FLOATS)
         if not varying or not set(varying) <= set(linear) or len(node.outputs) > 1:
@@ -75,7 +75,7 @@ class _Mover(Rewriter):
             if tensor.node and tensor.node in self.leaving:
                 self.line, op = tensor.node.line, tensor.node.op
                 op = op.in_float32() if tensor.dtype in HALVES else op
-                op = Cast(compute_dtype(tensor.dtype)) if isinstance(op, Cast) else op
+                op = Cast(compute_dtype(tensor.dtype)) if op.casts else op
                 operands = [means[operand] for operand in tensor.node.inputs]
             elif varies(tensor, self.inside):
                 op, operands = mean.op, [self.new[tensor], self.new[mean.inputs[1]]]

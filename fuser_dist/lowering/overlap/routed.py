@@ -4,30 +4,28 @@ import math
 from collections.abc import Sequence
 
 from fuser_dist.ir.fusion import Fusion, Rewriter, current_builder, rewrite
-from fuser_dist.ir.nodes import Node, Tensor
+from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.microbatches.marks import has_loops
 from fuser_dist.lowering.overlap.meetings import can_meet
 from fuser_dist.lowering.overlap.ordering import order
 from fuser_dist.lowering.spmd.moves import Collective, Narrow
 from fuser_dist.lowering.spmd.routed import RoutedCollective
-from fuser_dist.ops.pointwise import Cast, Identity
-from fuser_dist.ops.reduction import Reduce
 from fuser_dist.ops.routing import RoutedRows
-from fuser_dist.ops.shape import Reshape
 from fuser_dist.plan.cost import link_seconds, meeting_seconds
 
 
 def find_routed(fusion: Fusion, rates: Rates) -> Fusion:
     """It runs once the collectives are there, and drops all marks."""
-    if not any(isinstance(node.op, RoutedRows) for node in fusion.nodes):
+    marks = {node: node.op for node in fusion.nodes if isinstance(node.op, RoutedRows)}
+    if not marks:
         return fusion
     rewriter, users = Rewriter(fusion), fusion.consumers()
     may_meet = rates.peer and not has_loops(fusion)
 
     def routed(collective: Node, mark: Node) -> Tensor | None:
-        op, said, x = collective.op, mark.op, collective.inputs[0]
-        if not (isinstance(op, Collective) and isinstance(said, RoutedRows) and may_meet):
+        op, said, x = collective.op, marks[mark], collective.inputs[0]
+        if not (isinstance(op, Collective) and may_meet):
             return None
         if op.mesh_axes != (said.axis,) or not can_meet(collective, rates):
             return None
@@ -36,7 +34,7 @@ def find_routed(fusion: Fusion, rates: Rates) -> Fusion:
         return rewriter.emit(made, *operands, shardings=[sharding])[0] if made else None
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
-        if isinstance(node.op, RoutedRows):  # the gather moves down here, where its mask is known
+        if node in marks:  # the gather moves down here, where its mask is known
             *views, first = _back_from(node.inputs[0])
             is_private = all(
                 len(users[t]) == 1 and t not in fusion.outputs for t in (*views, first)
@@ -50,9 +48,10 @@ def find_routed(fusion: Fusion, rates: Rates) -> Fusion:
             return [rows]
         if node.op.name == "reduce_scatter":
             total = _back_from(node.inputs[0])[-1].node
-            mark = total and isinstance(total.op, Reduce) and _back_from(total.inputs[0])[-1].node
-            if mark and isinstance(mark.op, RoutedRows) and (rows := routed(node, mark)):
-                return [rows]
+            if total and total.op.kind is Kind.REDUCTION:
+                mark = _back_from(total.inputs[0])[-1].node
+                if mark in marks and (rows := routed(node, mark)):
+                    return [rows]
         return None
 
     return rewriter.run(visit)
@@ -61,7 +60,7 @@ def find_routed(fusion: Fusion, rates: Rates) -> Fusion:
 def _back_from(tensor: Tensor) -> list[Tensor]:
     """It, and those from which it follows element by element and in the same order."""
     chain = [tensor]
-    while (node := chain[-1].node) and isinstance(node.op, Reshape | Identity | Cast | Narrow):
+    while (node := chain[-1].node) and (node.op.keeps_order or isinstance(node.op, Narrow)):
         shapes = [own.placed.largest_shape() for own in (*node.inputs, *node.outputs)]
         if len(node.inputs) > 1 or len(set(map(math.prod, shapes))) > 1:
             break

@@ -178,4 +178,4 @@ def _is_zero(tensor: Tensor) -> bool:
     """As the start of Python's `sum` is, or `zeros_like`."""
     while tensor.node and (isinstance(tensor.op, Narrow) or is_cast(tensor.node)):
         tensor = tensor.node.inputs[0]
-    return isinstance(tensor.op, Full) and not tensor.op.value
+    return tensor.op is not None and tensor.op.fill == 0

@@ -18,7 +18,6 @@ from fuser_dist.mesh.cuts import count_before, overlap, owned_blocks, positions
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.elementwise import OrderKey
-from fuser_dist.ops.pointwise import Cast
 from fuser_dist.ops.slicing import narrow, pad_axis
 from fuser_dist.ops.tensor_view import TensorView, apply, apply_all
 from fuser_dist.plan.transfer import Transfer
@@ -30,7 +29,7 @@ def absent(dtype: DType) -> Tensor:
 
 
 def is_cast(node: Node) -> bool:
-    return isinstance(node.op, Cast)
+    return node.op.casts
 
 
 @dataclass(frozen=True)

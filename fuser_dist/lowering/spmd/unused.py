@@ -9,8 +9,6 @@ from collections.abc import Mapping, Sequence
 from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.ops.creation import Full
-from fuser_dist.ops.elementwise import add
-from fuser_dist.ops.pointwise import Elementwise
 
 
 def without_unused(backward: Fusion, cotangents: Mapping[Tensor, bool]) -> Fusion:
@@ -31,7 +29,7 @@ def without_unused(backward: Fusion, cotangents: Mapping[Tensor, bool]) -> Fusio
         if True not in sources or False not in sources:
             return None
         kept, result = inputs[sources.index(True)], node.outputs[0]
-        adds = isinstance(node.op, Elementwise) and node.op.function is add
+        adds = node.op.is_addition
         if adds and (kept.dtype, kept.sharding) == (result.dtype, result.sharding):
             return [kept]
         return rewriter.copy(node, [value(tensor) for tensor in node.inputs])
