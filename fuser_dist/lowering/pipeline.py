@@ -51,6 +51,7 @@ from fuser_dist.lowering.spmd.partition import partition
 from fuser_dist.lowering.spmd.reshard import reshard
 from fuser_dist.lowering.spmd.simplify import simplify
 from fuser_dist.lowering.spmd.wide_sums import widen_sums
+from fuser_dist.ops.attention_op import MaskedBy
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.loops import Loop
 from fuser_dist.plan.plan import RankPlan
@@ -115,7 +116,7 @@ def lower(fusion: Fusion, overlap: bool | int = True) -> Fusion:
     return _run(
         fusion,
         {
-            "simplify": simplify,
+            "simplify": partial(simplify, kept=(MaskedBy,)),
             "reshard": partial(reshard, rates=rates, chunks=None if overlap is True else overlap),
             "sums": lambda own: find_routed(widen_sums(merge_sums(own)), rates),
             "means": take_means_early,

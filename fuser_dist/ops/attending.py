@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from fuser_dist.errors import ShapeError
 from fuser_dist.ir.dtypes import BOOL, FLOATS, DType, compute_dtype
 from fuser_dist.ir.factors import Shape
@@ -10,11 +12,11 @@ from fuser_dist.ir.layout import Layout
 from fuser_dist.ops import random, reduction
 from fuser_dist.ops.arguments import as_float, broadcast_shapes
 from fuser_dist.ops.attention_blocks import Parts, Views
-from fuser_dist.ops.attention_op import Attention, AttentionBackward
+from fuser_dist.ops.attention_op import Attention, AttentionBackward, MaskedBy
 from fuser_dist.ops.creation import Iota, iota, zeros
 from fuser_dist.ops.elementwise import tanh, where
 from fuser_dist.ops.inlining import inlined
-from fuser_dist.ops.pointwise import astype, promoted
+from fuser_dist.ops.pointwise import astype, marked, promoted
 from fuser_dist.ops.shape import broadcast_to, reshape
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, apply_all, as_view
 
@@ -55,14 +57,15 @@ def attention_forward(
     scores = (*rows, k.shape[2])
     mask = None if mask is None else _checked_mask(mask, scores)
     if any(extent != 1 for extent in getattr(scale, "shape", ())):
-        mask = _as_bias(q, k, _fitting(scale, "scale", scores), softcap, mask, scores)
+        mask = _as_bias(q, k, _checked_scale(scale, scores, k.shape[1]), softcap, mask, scores)
         scale, softcap = 0.0, None
     op, parts = _call(q, k, v, causal, scale, softcap, dropout_p, seed)
     if not k.shape[2]:
         return zeros((*rows, v.shape[3]), q.dtype), zeros(rows, wide)
     if mask is not None and 0 not in rows:
         formula, leaves = inlined(mask, scores, wide)
-        op, parts = replace(op, formula=formula), parts._replace(leaves=tuple(leaves))
+        queries = marked(q, MaskedBy(), _four_axes(mask, batch, scores[-3:]))
+        op, parts = replace(op, formula=formula), parts._replace(q=queries, leaves=tuple(leaves))
     if q.size and v.size:
         result, log_total = apply_all(op, *parts.operands())
     else:
@@ -176,6 +179,22 @@ def _fitting(x: Operand, name: str, scores: Shape) -> TensorView:
     view = as_view(x)
     if broadcast_shapes([view.shape, scores], f"attention: {name} and scores") != scores:
         raise ShapeError(f"attention: {name} of shape {view.shape} does not fit scores {scores}")
+    return view
+
+
+def _checked_scale(scale: Operand, scores: Shape, key_heads: int) -> TensorView:
+    """Refuses a shape that version 0.1.0 took too, and spread over the heads in another way."""
+    view = _fitting(scale, "scale", scores)
+    own, heads = view.shape[:-2], scores[:-2]
+    grouped = (math.prod(heads[:-1]), key_heads, heads[-1] // max(key_heads, 1))
+    if len(own) <= 3 and all(n in (1, m) for n, m in zip(own[::-1], grouped[::-1], strict=False)):
+        numbers = np.arange(math.prod(own)).reshape(own)
+        if not np.array_equal(*(np.broadcast_to(numbers, n).ravel() for n in (heads, grouped))):
+            raise ShapeError(
+                f"attention: scale of shape {view.shape} is ambiguous: its axes before the last "
+                f"two fit both [..., heads] = {heads} and [batch, key heads, heads of each] = "
+                f"{grouped}; give it the shape {(*heads, *view.shape[-2:])}"
+            )
     return view
 
 

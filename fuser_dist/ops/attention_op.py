@@ -22,7 +22,7 @@ from fuser_dist.ops.attention_blocks import Arrays, Block, Parts, Views, blocks
 from fuser_dist.ops.autodiff import plain_cotangent
 from fuser_dist.ops.creation import Iota, Table, iota, table
 from fuser_dist.ops.formula import Formula
-from fuser_dist.ops.pointwise import Copy, astype, widened
+from fuser_dist.ops.pointwise import Copy, Marker, astype, widened
 from fuser_dist.ops.tensor_view import TensorView, apply, apply_all
 from fuser_dist.ops.trace import Trace, current_trace, is_tracing
 
@@ -33,6 +33,18 @@ _LARGEST_GRID, _LARGEST_SCALE = 65535, 16
 _HEADS = Dim(("h", "g"))  # key heads, and the query heads of each
 
 Related = TypeVar("Related", bound="Attention")
+
+
+@dataclass(frozen=True)
+class MaskedBy(Marker):
+    """An attention's queries, with its mask as the program wrote it, which is never computed.
+
+    The mask has a say in how results lie. The formula would not do for that: its leaves have lost
+    the cuts along axes of extent 1.
+    """
+
+    def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
+        return [cotangents[0], None]
 
 
 @dataclass(frozen=True)

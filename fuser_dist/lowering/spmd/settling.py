@@ -4,6 +4,7 @@ Programs rely on their results' specs. So those follow fixed rules, whichever wa
 
 - Causal attention counts as needing whole sequences.
 - Attention with a mask or a traced number counts as two products, and so does its gradient.
+  The mask counts as computed whole, by the ops that the program wrote.
 - A pending sum is completed with the cuts that all its other uses want.
 - A top-k that exchanges candidates leaves its operand's other axes as they are.
 """
@@ -13,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from fuser_dist import ops
+from fuser_dist.ir.dtypes import BOOL
 from fuser_dist.ir.factors import Rule, Shape
 from fuser_dist.ir.fusion import Fusion, Rewriter, current_builder, rewrite
 from fuser_dist.ir.nodes import Node, Tensor
@@ -20,19 +22,20 @@ from fuser_dist.lowering.spmd.options import left_pending, shortlist
 from fuser_dist.lowering.spmd.propagate import Propagation, agreed, propagate
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.attention_blocks import Views
-from fuser_dist.ops.attention_op import Attention, AttentionBackward, OperandGradient
+from fuser_dist.ops.attention_op import Attention, AttentionBackward, MaskedBy, OperandGradient
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.placement import Reshard, follow
 from fuser_dist.ops.pointwise import widened
 from fuser_dist.ops.tensor_view import TensorView, apply
 
 
-def with_settled_results(fusion: Fusion) -> tuple[Fusion, Propagation]:
+def with_settled_results(traced: Fusion) -> tuple[Fusion, Propagation]:
     """The fusion, with a `Reshard` on each result that would lie otherwise, and its placements."""
+    fusion, attentions = _without_masks(traced)
     plan = propagate(fusion)
     model, modelled = fusion, plan
-    if affected := {node for node in fusion.nodes if _may_differ(node, plan)}:
-        model = rewrite(fusion, _StandIns(affected).visit)
+    if affected := {node for node, own in attentions.items() if _may_differ(own, plan)}:
+        model = rewrite(traced, _StandIns(affected).visit)
         modelled = propagate(model)
     wanted = dict(enumerate(_returned(model, modelled)))
     # A pin is one more use of its tensor, and so may change how another result lies.
@@ -47,6 +50,22 @@ def common(planned: Sharding, needs: Sequence[Sharding]) -> Sharding:
     shared = reduce(agreed, needs) if needs else planned
     finer = shared.mesh == planned.mesh and agreed(shared, planned).same_owners(planned)
     return shared if finer else planned
+
+
+def _without_masks(traced: Fusion) -> tuple[Fusion, dict[Node, Node]]:
+    """The fusion that runs, and what each forward attention has become in it."""
+    attentions = {node: node for node in traced.nodes if type(node.op) is Attention}
+    if not any(isinstance(node.op, MaskedBy) for node in traced.nodes):
+        return traced, attentions
+    rewriter = Rewriter(traced)
+    fusion = rewriter.run(_unmasked)
+    live = set(fusion.nodes)
+    made = {node: rewriter.new[node.outputs[0]].node for node in attentions}
+    return fusion, {node: own for node, own in made.items() if own and own in live}
+
+
+def _unmasked(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
+    return inputs[:1] if isinstance(node.op, MaskedBy) else None
 
 
 def _returned(fusion: Fusion, plan: Propagation) -> list[Sharding]:
@@ -87,8 +106,7 @@ def _pinned(fusion: Fusion, pins: Mapping[int, Sharding]) -> Fusion:
 
 def _may_differ(node: Node, plan: Propagation) -> bool:
     op, placement = node.op, plan.placements[node]
-    if type(op) is not Attention:
-        return False
+    assert isinstance(op, Attention)
     if op.is_plain:
         return op.causal and bool(placement.operands[0].cuts[2])
     return placement.mesh is not None and placement.mesh.size > 1
@@ -107,27 +125,24 @@ class _Products:
     The key heads are an axis of their own, which holds a cut even if there is one head.
     """
 
-    def __init__(self, op: Attention, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, op: Attention, inputs: Sequence[Tensor], mask: Tensor | None) -> None:
         p = op.parts(list(map(TensorView, inputs)))
         self.k, self.v, self.q = p.k, p.v, Views().grouped(p.q, p.k)
         self.first = Contract("bhgsd", "bhtd", "bhgst", p.k.dtype)
         self.second = Contract("bhgst", "bhte", "bhgse", p.k.dtype)
         self.shape = (*p.q.shape[:3], p.k.shape[2])
-        scores, (keep, bias) = apply(self.first, self.q, p.k), op.formula.apply(p.leaves)
-        if bias is not None:
-            scores += self._stretched(bias if keep is None else ops.where(keep, bias, 0))
-        elif keep is not None:
-            scores = ops.where(self._stretched(keep), scores, 0)
+        scores = apply(self.first, self.q, p.k)
+        # The search for specs prices programs that have only the formula.
+        for own in [TensorView(mask)] if mask else op.formula.apply(p.leaves):
+            if own is not None:
+                own = Views().grouped(ops.broadcast_to(own, self.shape), p.k)
+                scores = ops.where(own, scores, 0) if own.dtype == BOOL else scores + own
         top = ops.max(scores, -1, keepdims=True)
         self.weights = ops.astype(scores - top, p.k.dtype)
         (shape, _), (log_shape, dtype) = op.infer(*inputs)
         self.result = apply(self.second, self.weights, p.v).reshape(shape)
         top = ops.astype(top, dtype).reshape((*shape[:3], 1))
         self.log_total = ops.broadcast_to(top, log_shape)
-
-    def _stretched(self, mask: TensorView) -> TensorView:
-        grouped: TensorView = Views().grouped(ops.broadcast_to(mask, self.shape), self.k)
-        return grouped
 
     def gradients(self, cotangent: TensorView) -> Sequence[TensorView]:
         grouped = Views().grouped(cotangent, self.k)
@@ -143,14 +158,18 @@ class _StandIns:
     def __init__(self, affected: set[Node]) -> None:
         self.affected = affected
         self.products: dict[Tensor, _Products] = {}  # each by its log of totals
+        self.masks: dict[Tensor, Tensor] = {}  # each by the queries that it marks
 
     def visit(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
+        if isinstance(node.op, MaskedBy):
+            self.masks[node.outputs[0]] = inputs[1]
         if not isinstance(op := node.op, Attention):
-            return None
+            return _unmasked(node, inputs)
         if node in self.affected:
             if op.is_plain:
                 return current_builder().emit(op.related(_OnWholeSequences), *inputs)
-            own = self.products[node.outputs[1]] = _Products(op, inputs)
+            mask = self.masks.get(node.inputs[0])
+            own = self.products[node.outputs[1]] = _Products(op, inputs, mask)
             return own.result.tensor, own.log_total.tensor
         if not isinstance(op, AttentionBackward) or node.inputs[-2] not in self.products:
             return None
