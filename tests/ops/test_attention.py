@@ -140,7 +140,7 @@ def test_bad_options(options, message):
         fuser.jit(lambda x: ops.attention(x, x, x, **options))(np.ones((1, 2, 2), np.float32))
 
 
-@pytest.mark.parametrize("shape", [(4, 1, 1), (5, 1), (5,), (2, 1, 5, 5)])
+@pytest.mark.parametrize("shape", [(4, 1, 1), (5, 1), (5,), (2, 4, 5, 5)])
 def test_a_scale_of_several_elements(shape, on_the_host):
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=n) for n in ((2, 4, 5, 3), (2, 2, 5, 3), shape)]
@@ -156,3 +156,15 @@ def test_a_scale_of_several_elements(shape, on_the_host):
 
     got, wanted = (with_gradients(f)(*arrays) for f in (ours, by_hand))
     fuser.tree_map(lambda x, y: assert_close(x.gather(), y.gather()), got, wanted)
+
+
+@pytest.mark.parametrize(("batch", "key_heads"), [((2,), 2), ((2, 2), 2), ((4,), 4)])
+def test_a_scale_for_each_sequence_or_each_key_head_is_refused(batch, key_heads, on_the_host):
+    """Version 0.1.0 gave such a scale to the key heads. The shape that the error names works."""
+    q, k = np.zeros((*batch, 4, 1, 1)), np.zeros((*batch, key_heads, 2, 1))
+    q[...], k[..., 1, :] = 1, 1
+    scale, f = np.arange(float(key_heads)).reshape(-1, 1, 1, 1), fuser.jit(ops.attention)
+    with pytest.raises(ShapeError, match=rf"ambiguous.*give it the shape \({batch[0]}, .*4, 1, 1"):
+        f(q, k, k, scale=scale)
+    whole = np.broadcast_to(scale, q.shape).copy()
+    assert_close(f(q, k, k, scale=whole).gather(), 1 / (1 + np.exp(-whole)))

@@ -21,6 +21,34 @@ def with_gradients(q, k, v):
     return [result, *pullback(ops.reshard(ops.ones_like(q), q.spec))]
 
 
+def doubled_operands(*operands):
+    q, k, v, bias = (x * 2 for x in operands)
+    return [ops.attention(q, k, v, mask=bias), q, k, bias]
+
+
+def masked_then_causal(q, k, bias):
+    first = ops.attention(q, k, k, mask=bias > 0)
+    return [first, ops.attention(first, first, first, causal=True)]
+
+
+def learned_slopes(q, slopes, bias):
+    def f(q, slopes):
+        slopes = slopes * 2
+        return ops.attention(q, q, q, mask=slopes[:, None, None] * bias), slopes
+
+    result, pullback, doubled = fuser.vjp(f, q, slopes, has_aux=True)
+    return [doubled, *pullback(result)]
+
+
+def doubled_bias_with_gradients(q, k, v, bias):
+    def f(q, bias):
+        bias = bias * 2
+        return ops.attention(q, k, v, mask=bias), bias
+
+    result, pullback, doubled = fuser.vjp(f, q, bias, has_aux=True)
+    return [doubled, *pullback(result)]
+
+
 def returned_and_used(table, rows, weight):
     found = ops.take(table, ops.astype(abs(rows), np.int32), 1)
     return [found, found @ weight]
@@ -45,6 +73,31 @@ CASES = {
         with_gradients,
         [((1, 2, 4, 2), HEADS), ((1, 2, 4, 2), ROWS), ((1, 2, 4, 2), ROWS)],
         [WHOLE, HEADS, ROWS, ROWS],
+    ),
+    "a mask cut along an axis of extent 1": (
+        doubled_operands,
+        [((2, 2, 1, 2), None), *[((2, 2, 4, 2), None)] * 2, ((2, 2, 1, 4), ROWS)],
+        [ROWS, ROWS, WHOLE, ROWS],
+    ),
+    "one key that is cut": (
+        doubled_operands,
+        [((2, 2, 4, 2), None), ((2, 2, 1, 2), None), ((2, 2, 1, 2), ROWS), ((2, 2, 4, 1), None)],
+        [WHOLE] * 4,
+    ),
+    "causal after masked": (
+        masked_then_causal,
+        [((1, 4, 4, 2), HEADS), ((1, 1, 4, 2), None), ((4, 4), ("x", None))],
+        [ROWS, WHOLE],
+    ),
+    "a mask's operand with a gradient": (
+        learned_slopes,
+        [((1, 2, 4, 2), None), ((2,), None), ((2, 4, 4), HEADS[1:])],
+        [("x",), WHOLE, (None,)],
+    ),
+    "a mask with a gradient": (
+        doubled_bias_with_gradients,
+        [((1, 2, 4, 2), None), ((1, 2, 4, 2), None), ((1, 2, 4, 2), HEADS), ((1, 2, 4, 4), None)],
+        [HEADS, WHOLE, WHOLE],
     ),
     "a pending sum": (
         returned_and_used,
