@@ -189,7 +189,8 @@ def _checked_scale(scale: Operand, scores: Shape, key_heads: int) -> TensorView:
     grouped = (math.prod(heads[:-1]), key_heads, heads[-1] // max(key_heads, 1))
     if len(own) <= 3 and all(n in (1, m) for n, m in zip(own[::-1], grouped[::-1], strict=False)):
         numbers = np.arange(math.prod(own)).reshape(own)
-        if not np.array_equal(*(np.broadcast_to(numbers, n).ravel() for n in (heads, grouped))):
+        ours, released = (np.broadcast_to(numbers, n).ravel() for n in (heads, grouped))
+        if (ours != released).any():
             raise ShapeError(
                 f"attention: scale of shape {view.shape} is ambiguous: its axes before the last "
                 f"two fit both [..., heads] = {heads} and [batch, key heads, heads of each] = "
