@@ -43,6 +43,11 @@ class MaskedBy(Marker):
     the cuts along axes of extent 1.
     """
 
+    def rule(self, *shapes: Shape) -> Rule:
+        """No cut passes between the mask and the queries."""
+        rule = super().rule(shapes[0])
+        return replace(rule, operands=(*rule.operands, (Dim(()),) * len(shapes[1])))
+
     def gradient(self, cotangents: Sequence[Any], inputs: Any, outputs: Any) -> Sequence[Any]:
         return [cotangents[0], None]
 
