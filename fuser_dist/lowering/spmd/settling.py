@@ -22,6 +22,7 @@ from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.lowering.spmd.options import left_pending, shortlist
 from fuser_dist.lowering.spmd.propagate import Propagation, agreed, propagate
 from fuser_dist.lowering.spmd.simplify import simplify
+from fuser_dist.mesh.cuts import same_owners
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.attention_blocks import Views
 from fuser_dist.ops.attention_op import Attention, MaskedBy, OperandGradient
@@ -75,8 +76,18 @@ def _returned(fusion: Fusion, plan: Propagation) -> list[Sharding]:
             made = (left_pending(node, placement, given) or placement).results
         for tensor, own in zip(node.outputs, made, strict=True):
             ends = own.pending and (tensor in results or len(needs.get(tensor, ())) > 1)
-            lying[tensor] = common(plan.shardings[tensor], needs[tensor]) if ends else own
+            lying[tensor] = own
+            if ends:
+                lying[tensor] = _spelt_as(own, common(plan.shardings[tensor], needs[tensor]))
     return [lying[tensor] for tensor in fusion.outputs]
+
+
+def _spelt_as(source: Sharding, target: Sharding) -> Sharding:
+    """An axis that a move leaves as it is keeps its units, and stays `Stored` or not."""
+    for axis, (extent, cuts) in enumerate(zip(source.shape, source.cuts, strict=True)):
+        if same_owners(extent, cuts, target.cuts[axis]):
+            target = target.with_cuts(axis, cuts)
+    return target
 
 
 def _pinned(fusion: Fusion, pins: Mapping[int, Sharding]) -> Fusion:

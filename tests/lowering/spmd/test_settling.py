@@ -54,6 +54,11 @@ def returned_and_used(table, rows, weight):
     return [found, found @ weight]
 
 
+def returned_and_stored(a, b):
+    product = a @ b
+    return [product, ops.reshard(product, (Stored("y"), "x"))]
+
+
 def top_and_joined(x, other):
     top = ops.topk(x, 1, 0)[0]
     return [top, ops.concat([top, other])]
@@ -103,6 +108,11 @@ CASES = {
         returned_and_used,
         [((3, 8), (None, "x")), ((64,), ("x",)), ((64,), ("x",))],
         [(None, "x"), (None,)],
+    ),
+    "a pending sum that is wanted stored": (
+        returned_and_stored,
+        [((8, 4), ("y", "x")), ((4, 4), None)],
+        [("y", "x"), (Stored("y"), "x")],
     ),
     "a top-k that is wanted cut": (
         top_and_joined,
