@@ -22,7 +22,7 @@ from fuser_dist.ir.nodes import Op, Tensor
 from fuser_dist.lowering.local.localize import localize
 from fuser_dist.lowering.spmd.propagate import place
 from fuser_dist.mesh.spec import parse_spec
-from fuser_dist.ops.attention_op import ScoresGradient
+from fuser_dist.ops.attention_op import MaskedBy, ScoresGradient
 from fuser_dist.ops.creation import Table
 from fuser_dist.ops.elementwise import OrderKey
 from fuser_dist.ops.experts import OneExpert
@@ -206,5 +206,6 @@ def test_every_rule_holds():
         check_rule(rng, *sample)
         check_linearity(*sample)
     # These exist only while tracing or in one rank's own program, and so are never cut.
-    wanted = set(declared_ops()) - {Table, RunTotals, LastPositions, ScoresGradient, OneExpert}
+    uncut = {Table, RunTotals, LastPositions, ScoresGradient, OneExpert, MaskedBy}
+    wanted = set(declared_ops()) - uncut
     assert not [op for op in wanted if not any(isinstance(node.op, op) for node, *_ in samples)]
