@@ -10,7 +10,7 @@ from fuser_dist.codegen.launch import Launch
 from fuser_dist.codegen.meeting import LONGEST_ROW, RUN_BYTES, Errand
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.ir.library import LibraryOp
-from fuser_dist.ir.nodes import Kind, Node
+from fuser_dist.ir.nodes import Kind, Node, Scope, Tensor
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.transfer import Transfer
 
@@ -132,6 +132,11 @@ class Start:
     writes: tuple[Place, ...]
     line: str
     is_handover: bool = False
+
+    def as_node(self) -> Node:
+        """For a kernel that does nothing but make the transfer."""
+        operand = Tensor(self.reads[0].layout.shape, self.reads[0].dtype)
+        return Node(self.transfer, (operand,), self.line, Scope(), self.transfer.infer(operand))
 
     @property
     def places(self) -> tuple[Place, ...]:

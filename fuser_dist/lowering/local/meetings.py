@@ -16,7 +16,6 @@ from fuser_dist.codegen.product_op import ProductOp
 from fuser_dist.codegen.schedulers.matmul_form import Form
 from fuser_dist.codegen.segment import Segment
 from fuser_dist.ir.layout import Layout
-from fuser_dist.ir.nodes import Node, Scope, Tensor
 from fuser_dist.ir.target import Target
 from fuser_dist.lowering.local.emit import touch
 from fuser_dist.lowering.local.products import Work, generated_alone, product_setting
@@ -167,7 +166,5 @@ def _read_by_epilogue(kernel: Kernel) -> list[list[int]]:
 
 
 def _alone(start: Start, why: str) -> Kernel:
-    source, transfer = start.reads[0], start.transfer
-    operand = Tensor(source.layout.shape, source.dtype)
-    node = Node(transfer, (operand,), start.line, Scope(), transfer.infer(operand))
-    return Kernel("meeting", node, start.reads, start.writes, reasons=(f"alone, since {why}",))
+    reasons = (f"alone, since {why}",)
+    return Kernel("meeting", start.as_node(), start.reads, start.writes, reasons=reasons)

@@ -10,7 +10,6 @@ from fuser_dist.codegen.launch import Launch
 from fuser_dist.codegen.one_shot import OneShot
 from fuser_dist.codegen.peers import ONE_SHOT
 from fuser_dist.codegen.segment import Segment
-from fuser_dist.ir.nodes import Node, Scope, Tensor
 from fuser_dist.ir.target import Rates, Target
 from fuser_dist.lowering.local.emit import problem_of
 from fuser_dist.lowering.memory.overwriting import Work
@@ -87,8 +86,7 @@ def _with_one_shot(start: Start, later: Sequence[Work], target: Target) -> Kerne
     user = later[0] if later else None
     if isinstance(user, Kernel) and (launch := _joined(shot, meeting, user, target)):
         return replace(user, launch=launch, meeting=meeting, prefetched=tuple(ahead))
-    term = Tensor(source.layout.shape, source.dtype)
-    node = Node(transfer, (term,), start.line, Scope(), transfer.infer(term))
+    node = start.as_node()
     return Kernel("one_shot", node, (), (), shot.alone(), meeting=meeting, prefetched=tuple(ahead))
 
 

@@ -47,7 +47,7 @@ def _is_small(node: Node, rates: Rates) -> bool:
     dtype = node.inputs[0].dtype
     if dtype in FLOAT8S or op.source.combine in ("max", "min"):
         dtype = compute_dtype(dtype)  # as it travels
-    nbytes, members = op.nbytes(dtype), len(op.group(op.source.mesh.last_rank))
+    nbytes, members = op.nbytes(dtype), len(op.last_group)
     extra = nbytes * (WIRE_FACTOR * (members - 1) - bus_share(op.routine, members))
     gains = rates.forces_peer or extra < _MOST_EXTRA * rates.link_seconds * rates.link_bytes
     fits = nbytes <= MOST_BYTES

@@ -78,8 +78,7 @@ def keep_routed_that_gain(fusion: Fusion, rates: Rates) -> Fusion:
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor] | None:
         if not isinstance(op := node.op, RoutedCollective):
             return None
-        assert op.source.mesh is not None
-        group, nbytes = op.group(op.source.mesh.last_rank), op.nbytes(inputs[0].dtype)
+        group, nbytes = op.last_group, op.nbytes(inputs[0].dtype)
         dense, sparse = (
             link_seconds(op.routine, group, n, rates) for n in (nbytes, int(nbytes * op.share))
         )

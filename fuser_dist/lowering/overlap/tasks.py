@@ -93,8 +93,7 @@ def _written(task: Task, forecast: Forecast) -> list[Tensor]:
 def _seconds(task: Task, written: Sequence[Tensor], forecast: Forecast) -> float:
     first, rates = task.nodes[0], forecast.around.target.rates
     if isinstance(op := first.op, Communicating):
-        assert op.source.mesh is not None
-        ranks = op.group(op.source.mesh.last_rank)
+        ranks = op.last_group
         return link_seconds(op.routine, ranks, op.nbytes(first.inputs[0].dtype), rates)
 
     own = set(task.nodes)

@@ -43,7 +43,7 @@ def sketch(folded: Folded, shardings: Mapping[int, Sharding], rates: Rates) -> P
     for node in reshard(_placed(folded, inputs), rates).nodes:
         op, copies = node.op, _copies(node.line)
         if isinstance(op, Communicating) and op.source.mesh is not None:
-            ranks = op.group(op.source.mesh.last_rank)
+            ranks = op.last_group
             nbytes = op.nbytes(node.inputs[0].dtype)
             links += copies * link_seconds(op.routine, ranks, nbytes, rates)
         elif op.kind is Kind.LIBRARY:

@@ -108,6 +108,12 @@ class Communicating(Move):
         both = dict.fromkeys(source.ranks.ravel().tolist() + target.ranks.ravel().tolist())
         return tuple(both) if rank in both else ()
 
+    @property
+    def last_group(self) -> tuple[int, ...]:
+        """That of the source's last rank. It stands for all groups where a move is priced."""
+        assert self.source.mesh is not None
+        return self.group(self.source.mesh.last_rank)
+
     def __str__(self) -> str:
         return f"{self.routine}<{','.join(self.mesh_axes)}>"
 

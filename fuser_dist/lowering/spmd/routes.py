@@ -37,8 +37,7 @@ def route_price(source: Sharding, target: Sharding, dtype: DType, rates: Rates) 
 
 def _link(move: Communicating, rates: Rates) -> tuple[int, float, float]:
     """The number of ranks that take part, and their link's latency and rate."""
-    assert move.source.mesh is not None
-    group = move.group(move.source.mesh.last_rank)
+    group = move.last_group
     return len(group), *link_between(move.routine, group, rates)
 
 
