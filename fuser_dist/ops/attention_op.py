@@ -62,6 +62,7 @@ class Attention(LibraryOp):
 
     library = "cudnn"
     is_backward: ClassVar[bool] = False
+    is_extra: ClassVar[bool] = False  # a gradient other than those of queries, keys and values
     causal: bool  # query i sees keys 0 to i
     # None stands for a 0-d operand. A `dropout_p` or a `softcap` of 0 has no effect.
     scale: float | None
@@ -268,6 +269,8 @@ class AttentionBackward(Attention):
 class ScoresGradient(AttentionBackward):
     """Backward's operands -> the cotangent of what the softmax takes. It is for one block only."""
 
+    is_extra = True
+
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         q, k = inputs[:2]
         return [((*q.shape[:3], k.shape[2]), compute_dtype(q.dtype))]
@@ -292,6 +295,8 @@ class OperandGradient(AttentionBackward):
     """Backward's operands -> the gradient of one `operand`: the scale, the cap or a leaf."""
 
     operand: int = field(kw_only=True)
+
+    is_extra = True
 
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         own = inputs[self.operand]

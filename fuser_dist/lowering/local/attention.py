@@ -18,7 +18,7 @@ from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Node, Tensor
 from fuser_dist.ir.target import Target
 from fuser_dist.lowering.local.offers import Offer, Surroundings
-from fuser_dist.ops.attention_op import Attention, AttentionBackward
+from fuser_dist.ops.attention_op import Attention
 
 _SETTINGS = ("auto", "generated", "library", "mma")
 _LEAST_ARCH = 80
@@ -38,9 +38,8 @@ def _setting() -> str:
 def offer_attention(node: Node, around: Surroundings) -> Offer | str | None:
     """With dropout, backward must draw as forward did. So both get the same answer."""
     op, target = node.op, around.target
-    if type(op) not in (Attention, AttentionBackward) or target.backend == "cpu":
+    if not isinstance(op, Attention) or op.is_extra or target.backend == "cpu":
         return None
-    assert isinstance(op, Attention)
     setting, (q, k, v) = _setting(), node.inputs[:3]
     if setting == "library":
         return "FUSER_DIST_ATTENTION asks for libraries"

@@ -19,7 +19,7 @@ from fuser_dist.lowering.spmd.splices import Splice
 from fuser_dist.mesh.cuts import plain_cut
 from fuser_dist.mesh.sharding import Sharding
 from fuser_dist.ops.arguments import replaced
-from fuser_dist.ops.attention_op import Attention, AttentionBackward
+from fuser_dist.ops.attention_op import Attention
 from fuser_dist.ops.creation import Iota
 from fuser_dist.ops.indexing import Gather
 
@@ -96,11 +96,11 @@ class _Resharder(Mover):
 
     def _shared_out(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
         """The results of attention over a cut sequence. Its backward is shared out as it was."""
-        if type(node.op) not in (Attention, AttentionBackward):
+        if not isinstance(op := node.op, Attention) or op.is_extra:
             return ()
-        name = node.outputs[1] if type(node.op) is Attention else node.inputs[-2]
+        name = node.inputs[-2] if op.is_backward else node.outputs[1]
         if name not in self.attentions:
-            shares = choose_shares(node, self.placements[node], inputs, self.rates, self.chunks)
+            shares = choose_shares(op, self.placements[node], inputs, self.rates, self.chunks)
             self.attentions[name] = shares and Sent(shares, {})
         sent = self.attentions[name]
         return SharedAttention(self, sent, node, inputs).results() if sent else ()

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from fuser_dist.ir.dtypes import HALVES, DType
 from fuser_dist.ir.factors import Shape
-from fuser_dist.ir.nodes import Node, Tensor
+from fuser_dist.ir.nodes import Tensor
 from fuser_dist.ir.target import Rates
 from fuser_dist.lowering.spmd.propagate import Placement, extended, place
 from fuser_dist.lowering.spmd.routes import route_price
@@ -25,11 +25,10 @@ _LAUNCHES = 4  # for each call: it finds its tiles, and its results are merged
 
 
 def choose_shares(
-    node: Node, planned: Placement, inputs: Sequence[Tensor], rates: Rates, chunks: int | None
+    op: Attention, planned: Placement, inputs: Sequence[Tensor], rates: Rates, chunks: int | None
 ) -> Shares | None:
     """None if it runs as any other op does. Backward gets the answer of forward."""
-    op, given = node.op, [tensor.placed for tensor in inputs]
-    assert isinstance(op, Attention)
+    given = [tensor.placed for tensor in inputs]
     if given[1].shape[2] < 2 or not any(own.cuts[2] for own in (*given[:2], planned.operands[0])):
         return None
     if any(own.mesh not in (None, planned.mesh) or own.has_stored for own in given):
