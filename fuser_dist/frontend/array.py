@@ -95,7 +95,10 @@ class ShardedArray:
     def local(self) -> Any:
         """This rank's part as a NumPy or CuPy array, not a copy. None outside the mesh."""
         session, block = self.storage.session, self.block
-        return session.backend.view(block) if self.type.sharding.holds(session.world.rank) else None
+        if not self.type.sharding.holds(session.world.rank):
+            return None
+        session.backend.finish_checks()
+        return session.backend.view(block)
 
     @property
     def local_slices(self) -> list[tuple[slice, ...]]:

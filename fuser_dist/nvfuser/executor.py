@@ -24,7 +24,7 @@ from fuser_dist.nvfuser.replay import placed_outputs
 from fuser_dist.nvfuser.tensor_view import TensorView
 from fuser_dist.nvfuser.values import Fusion, Val
 from fuser_dist.ops.pointwise import convert
-from fuser_dist.torch.tensors import as_tensor, backend_device, borrowed, on_torch_stream
+from fuser_dist.torch.tensors import Borrower, as_tensor, backend_device, on_torch_stream
 
 Shapes = tuple[Shape, ...]
 _SHAPES = Intent({CALL: "FusionDefinition.execute"})
@@ -88,7 +88,7 @@ class Executor:
     def arrays(self, values: Sequence[Any]) -> list[Any]:
         """`values` with a `ShardedArray` for each tensor."""
         result, shapes = list(values), tuple([values[i].shape for i in self.tensors])
-        by_rank = None
+        by_rank, borrowed = None, Borrower()
         if self.shapes_vary and not world().agree(_SHAPES, hash(shapes) % (1 << 56))():
             by_rank = tuple(world().allgather(shapes))
         for (i, tensor), layout in zip(

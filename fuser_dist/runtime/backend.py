@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,11 @@ from fuser_dist.ir.target import Target
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Step
 from fuser_dist.plan.transfer import Transfer
+
+Allocate = Callable[[int], tuple[Any, int]]  # from bytes to what owns them, and their address
+# While it is set, runs take their results and temporaries from it, and not from the backend. On a
+# GPU its memory must be ready for the current stream, and return to that stream when dropped.
+callers_allocator: ContextVar[Allocate | None] = ContextVar("callers_allocator", default=None)
 
 
 class Block(NamedTuple):
@@ -112,8 +118,11 @@ class Backend(Protocol):
     def open_libraries(self, plan: RankPlan) -> bool:
         """False if one that the plan calls cannot start. `target` then leaves it out."""
 
+    def finish_checks(self) -> None:
+        """Waits for the kernels that may yet report a bad index, and raises that error."""
+
     def view(self, block: Block) -> Any:
-        """A NumPy or CuPy array on the same memory."""
+        """A NumPy or CuPy array on the same memory. It waits for nothing."""
 
     def download(self, block: Block) -> np.ndarray:
         """A dense NumPy copy, once all work so far is done."""

@@ -24,7 +24,7 @@ from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start, Step, Wait
 from fuser_dist.plan.timeline import transfer_bytes
 from fuser_dist.plan.transfer import Transfer
-from fuser_dist.runtime.backend import Block, Executable, Lent, PeerLinks
+from fuser_dist.runtime.backend import Block, Executable, Lent, PeerLinks, callers_allocator
 from fuser_dist.runtime.evaluation import evaluate
 from fuser_dist.runtime.foreign import on_host
 from fuser_dist.runtime.nans import NanSearch, check_setting
@@ -95,6 +95,9 @@ class CpuBackend:
     def open_libraries(self, plan: RankPlan) -> bool:
         return True
 
+    def finish_checks(self) -> None:
+        pass
+
     def view(self, block: Block) -> np.ndarray:
         array = array_at(block.base, block.layout, block.dtype, block.owner)
         array.flags.writeable = block.writable
@@ -161,7 +164,8 @@ class CpuExecutable:
         ]
         for i, block in zip(self.number_inputs, scalars, strict=True):
             bases[i] = block.base
-        memory = [backend.allocate(n) for n in (*plan.memory.result_bytes, plan.memory.arena_bytes)]
+        allocate = callers_allocator.get() or backend.allocate
+        memory = [allocate(n) for n in (*plan.memory.result_bytes, plan.memory.arena_bytes)]
         addresses = [*bases, *(base for _, base in memory), self.constants.base]
         if overwriting:
             overwriting()

@@ -46,7 +46,8 @@ def detached(array: Any, what: str = "the array") -> Any:
         raise ShapeError(f"{what} has no data, like a tensor on 'meta' or inside torch.func")
     if array._is_zerotensor():  # autograd's zeros, which have no memory
         return torch.zeros(array.shape, dtype=array.dtype, device=array.device)
-    return array.detach().resolve_neg()  # `z.conj().imag` only notes that it is negated
+    # `z.conj().imag` only notes that it is negated.
+    return array.detach().resolve_neg() if array.is_neg() else array.detach()
 
 
 def as_bits(tensor: Any) -> tuple[Any, DType | None]:

@@ -10,13 +10,13 @@ import torch
 from fuser_dist import ShardedArray, TensorView, ops
 from fuser_dist.collectives.communicator import world
 from fuser_dist.frontend.jit import MOST_SIGNATURES, Jitted
+from fuser_dist.ops.trace import current_trace
 from fuser_dist.torch import regions
 from fuser_dist.torch.aten.table import Lacking, aten
 from fuser_dist.torch.attention import simplify_attention
-from fuser_dist.torch.layer import call_with_autograd
+from fuser_dist.torch.layer import call_with_autograd, whole
 from fuser_dist.torch.objects import Skeleton, take_apart
 from fuser_dist.torch.recording import Recorder, is_plain
-from fuser_dist.torch.tensors import local_tensor
 from fuser_dist.torch.translation import ancestors, translate
 from fuser_dist.torch.values import Value, is_unseen, varies
 
@@ -39,7 +39,7 @@ class Placing:
         return view
 
     def result(self, array: ShardedArray, device: Any, waits: bool) -> Any:
-        return local_tensor(array, waits).to(device)
+        return whole(array, device, waits)
 
     def write(self, tensor: Any, new: Any) -> None:
         tensor.copy_(new)
@@ -84,6 +84,7 @@ class Captured:
         self._varying = [i for i, node in enumerate(self._nodes) if varies(node)]
         self._reached = functools.cache(self._reach)
         self._varied = self._reached(tuple(range(len(self._varying))))[0]
+        self._waits = False  # for the error of a bad index, once `_traced` has seen a check
         self.jitted = Jitted(self._traced)
         self.jitted.__name__ = name  # type: ignore[attr-defined]
 
@@ -140,6 +141,7 @@ class Captured:
         for output, i in enumerate(self._written):
             outputs[output] = ops.placement.follow(outputs[output], views[self.names[i]])
         outputs = [ops.permute_dims(*pair) for pair in zip(outputs, self._orders, strict=True)]
+        self._waits = not self._varying and any(n.op.can_fail for n in current_trace().nodes)
         others = [x for i, x in enumerate(outputs) if i not in self._varying]
         return [outputs[i] for i in self._varying], others
 
@@ -181,7 +183,7 @@ class Captured:
             varying, others = call_with_autograd(
                 self.jitted,
                 *self.arguments(inputs, _new_seed() if self.is_random else 0),
-                lambda i, array: self.placing.result(array, devices[i], not self._varying),
+                lambda i, array: self.placing.result(array, devices[i], self._waits),
                 self._reached,
             )
             outputs = dict(zip(order, varying + others, strict=True))

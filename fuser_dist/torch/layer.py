@@ -22,7 +22,13 @@ from fuser_dist.frontend.vjp import vjp
 from fuser_dist.ir import trees
 from fuser_dist.ir.layout import Layout
 from fuser_dist.torch.dtensors import layout_of, local_of, placed_as, reshard
-from fuser_dist.torch.tensors import as_tensor, borrowed, local_tensor, on_torch_stream
+from fuser_dist.torch.tensors import (
+    Borrower,
+    as_tensor,
+    follow_tensors,
+    in_torch_memory,
+    local_tensor,
+)
 
 Convert = Callable[[int, ShardedArray], Any]  # a tensor from the result at that position
 # From the results that have a cotangent: the arguments that they depend on, and the other results
@@ -30,12 +36,18 @@ Convert = Callable[[int, ShardedArray], Any]  # a tensor from the result at that
 Reached = Callable[[tuple[int, ...]], tuple[Container[Any], frozenset[int]]]
 
 
-def as_ours(value: Any) -> Any:
-    if isinstance(value, Static):
-        return Static(value)  # so that a static tuple is still one leaf when it is traced
+def as_ours(value: Any, borrowed: Borrower) -> Any:
     if isinstance(value, DTensor):
         return borrowed(local_of(value), *layout_of(value))
-    return borrowed(local_of(value)) if torch.is_tensor(value) else value
+    if isinstance(value, torch.Tensor):
+        return borrowed(value)
+    # Wrapped again, a static tuple is still one leaf when it is traced.
+    return Static(value) if isinstance(value, Static) else value
+
+
+def _all_as_ours(*groups: Mapping[Any, Any]) -> list[dict[Any, Any]]:
+    borrowed = Borrower()
+    return [{key: as_ours(x, borrowed) for key, x in own.items()} for own in groups]
 
 
 def summed(value: Any) -> Any:
@@ -49,11 +61,13 @@ def summed(value: Any) -> Any:
 
 def whole(array: ShardedArray, device: Any, waits: bool = True) -> Any:
     """A plain tensor with all of the array, on every rank."""
-    mesh = array.type.sharding.mesh
-    if mesh is not None and mesh.size < world().size:
-        return as_tensor(array.gather()).to(device)
-    array = reshard(array, None) if array.type.sharding.cut_axes else array
-    return local_tensor(array, waits).to(device)
+    sharding = array.type.sharding
+    if sharding.mesh is not None:
+        if sharding.mesh.size < world().size:
+            return as_tensor(array.gather()).to(device)
+        array = reshard(array, None) if sharding.cut_axes else array
+    tensor = local_tensor(array, waits)
+    return tensor if tensor.device == device else tensor.to(device)
 
 
 def call_with_autograd(
@@ -76,10 +90,10 @@ def call_with_autograd(
         )
     _refuse_tangents([*varied.values(), *fixed.values()])
     call = _Call(jitted, convert, reached)
-    with on_torch_stream():
+    with in_torch_memory():
         if varied:
             return call.as_results(_Layer.apply(call, varied, fixed, *varied.values()))
-        results = jitted({}, {key: as_ours(value) for key, value in fixed.items()})
+        results = jitted(*_all_as_ours(varied, fixed))
         return call.as_results(call.converted(results)[1])
 
 
@@ -106,7 +120,7 @@ class _Call:
             key: (x.device_mesh, x.placements) if isinstance(x, DTensor) else x.device
             for key, x in varied.items()
         }
-        ours = [{key: as_ours(x) for key, x in own.items()} for own in (varied, fixed)]
+        ours = _all_as_ours(varied, fixed)
         result, self.pullback, others = vjp(self.jitted, *ours, has_aux=True, argnums=0)
         made, outputs = self.converted((result, others))
         self.types = [x.type for x in trees.leaves(result) if type(x) is ShardedArray]
@@ -123,9 +137,10 @@ class _Call:
         cotangents = cotangents[: len(self.types)]
         present = tuple([i for i, g in enumerate(cotangents) if g is not None])
         reached, unused = self.reached(present) if self.reached else (self.likes, frozenset())
-        with on_torch_stream():
-            pairs = zip(cotangents, self.types, strict=True)
-            given = [_zeros(own) if g is None else as_ours(summed(g)) for g, own in pairs]
+        follow_tensors([x.storage for x in self.pullback.reads if type(x) is ShardedArray])
+        with in_torch_memory():
+            pairs, borrowed = zip(cotangents, self.types, strict=True), Borrower()
+            given = [_zeros(own) if g is None else as_ours(summed(g), borrowed) for g, own in pairs]
             grads = self.pullback.without(unused, self.as_results(given, 0))[0]
             return [
                 _gradient(grads[key], like) if key in reached else None

@@ -28,7 +28,7 @@ from fuser_dist.torch.generating import generating
 from fuser_dist.torch.groups import torch_mesh
 from fuser_dist.torch.layer import as_ours, whole
 from fuser_dist.torch.state import State
-from fuser_dist.torch.tensors import on_torch_stream
+from fuser_dist.torch.tensors import Borrower, on_torch_stream
 
 _ENGINE = "_fuser_dist"  # the attribute of a parallel module that holds its `Engine`
 
@@ -63,11 +63,12 @@ class Parallel:
         """Whole tensors on the host, which the original module loads. Every rank must call it."""
         state, known = self.state_dict(keep_vars=True), dict[int, Any]()  # type: ignore[attr-defined]
         with on_torch_stream():
+            borrowed = Borrower()
             for name, value in state.items():
                 if torch.is_tensor(value):
                     if id(value) not in known:
                         is_cut = isinstance(value, DTensor)
-                        full = whole(as_ours(value), "cpu") if is_cut else value.detach()
+                        full = whole(as_ours(value, borrowed), "cpu") if is_cut else value.detach()
                         known[id(value)] = full.to("cpu", copy=True)
                     state[name] = known[id(value)]
         return state  # type: ignore[no-any-return]

@@ -1,12 +1,15 @@
 """Plain tensors as arrays and back, on the same memory and stream."""
 
 import contextlib
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from fuser_dist.codegen.indexer import VECTOR_BYTES
+from fuser_dist.errors import TraceError
 from fuser_dist.frontend.array import ShardedArray, Storage
 from fuser_dist.frontend.array_type import ArrayType
 from fuser_dist.frontend.session import current_session
@@ -15,6 +18,7 @@ from fuser_dist.ir.dtypes import BFLOAT16, FLOAT8S, DType
 from fuser_dist.ir.factors import Shape
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import Spec
+from fuser_dist.runtime.backend import callers_allocator
 from fuser_dist.runtime.foreign import detached
 
 _MOST_TYPES = 4096
@@ -53,32 +57,71 @@ class _Lent:
         return 0, self.stream.cuda_stream
 
 
-def borrowed(
-    tensor: Any, mesh: DeviceMesh | None = None, spec: Spec = (), shape: Shape = ()
-) -> ShardedArray:
-    """As `from_local`, or without a mesh a replicated array. Call it on PyTorch's stream.
+@contextlib.contextmanager
+def in_torch_memory() -> Iterator[None]:
+    """As `on_torch_stream`, and plans take their results and temporaries from PyTorch's allocator.
 
-    Once a kind of tensor has proved to need no copy, the next of that kind takes only its address.
+    A model then has one pool. Its addresses also repeat from step to step, as CUDA graphs need.
     """
-    session, tensor = current_session(), detached(tensor, "a tensor")
-    address = tensor.data_ptr()
-    past = address % VECTOR_BYTES
-    place = session.world.rank, session.world.size, session.backend.target.backend, tensor.device
-    kind = tensor.shape, tensor.stride(), tensor.dtype, past
-    key = place, kind, mesh, mesh and mesh.names, spec, shape
-    known = _types.get(key)
-    if known is not None:
-        stream = session.backend.current_stream()
-        return ShardedArray(known, Storage(session, tensor, address - past, stream))
-    if mesh is None:
-        array = replicated(session, session.backend.adopt(tensor))
-    else:
-        array = from_local(tensor, mesh, spec, shape)
-    if array.storage.base == address - past:
-        if len(_types) >= _MOST_TYPES:
-            _types.clear()
-        _types[key] = array.type
-    return array
+    device = backend_device()
+
+    def allocate(nbytes: int) -> tuple[Any, int]:
+        memory = torch.UntypedStorage(nbytes, device=device)
+        return memory, memory.data_ptr()
+
+    token = callers_allocator.set(allocate)
+    try:
+        with on_torch_stream():
+            yield
+    finally:
+        callers_allocator.reset(token)
+
+
+class Borrower:
+    """Takes the tensors of one call as arrays. Make it on PyTorch's stream."""
+
+    def __init__(self) -> None:
+        self._session = session = current_session()
+        self._stream = session.backend.current_stream()
+        self._place = session.world.rank, session.world.size, session.backend.target.backend
+
+    def __call__(
+        self, tensor: Any, mesh: DeviceMesh | None = None, spec: Spec = (), shape: Shape = ()
+    ) -> ShardedArray:
+        """As `from_local`, or without a mesh a replicated array.
+
+        Once a kind of tensor has proved to need no copy, the next takes only its address.
+        """
+        session, tensor = self._session, detached(tensor, "a tensor")
+        address = tensor.data_ptr()
+        past = address % VECTOR_BYTES
+        key: Any = self._place, tensor.device, tensor.shape, tensor.stride(), tensor.dtype, past
+        key = key if mesh is None else (key, mesh, mesh.names, spec, shape)
+        known = _types.get(key)
+        if known is None:
+            if mesh is None:
+                array = replicated(session, session.backend.adopt(tensor))
+            else:
+                array = from_local(tensor, mesh, spec, shape)
+            if array.storage.base != address - past:
+                return array
+            if len(_types) >= _MOST_TYPES:
+                _types.clear()
+            known = _types[key] = array.type
+        return ShardedArray(known, Storage(session, tensor, address - past, self._stream))
+
+
+def follow_tensors(storages: Iterable[Storage]) -> None:
+    """Looks again where borrowed tensors lie. FSDP frees a weight after forward, and later gives
+    it other memory."""
+    for storage in storages:
+        tensor = storage.owner
+        if isinstance(tensor, torch.Tensor):
+            address = tensor.data_ptr()
+            base = address - address % VECTOR_BYTES
+            if base != storage.base and not tensor.untyped_storage().nbytes():
+                raise TraceError("the memory of a tensor that backward reads has been freed")
+            storage.base = base
 
 
 def local_tensor(array: ShardedArray, waits: bool = True) -> Any:
@@ -87,11 +130,24 @@ def local_tensor(array: ShardedArray, waits: bool = True) -> Any:
     Like `.local`, it waits for a GPU that may yet report a bad index. If it must not, because the
     GPU would fall idle in a training step, a later call raises that error.
     """
-    session = array.storage.session
-    unchecked = None if waits else getattr(session.backend, "array", None)
-    holds = array.type.sharding.holds(session.world.rank)
-    local = unchecked(array.block) if unchecked and holds else array.local
-    return as_tensor(np.empty(0, array.dtype) if local is None else local, array.dtype)
+    session, memory = array.storage.session, array.storage.owner
+    form = _form(array.type, session.world.rank)
+    if form is None:
+        return as_tensor(np.empty(0, array.dtype))
+    if waits:
+        session.backend.finish_checks()
+    if type(memory) is torch.UntypedStorage:  # from `in_torch_memory`, so on PyTorch's stream
+        return torch.empty(0, dtype=form[0], device=memory.device).set_(memory, *form[1:])
+    return as_tensor(session.backend.view(array.block), array.dtype)
+
+
+@functools.lru_cache(maxsize=_MOST_TYPES)
+def _form(own: ArrayType, rank: int) -> tuple[Any, ...] | None:
+    """PyTorch's dtype, and the offset, shape and strides of that rank's part, if it has one."""
+    if not own.sharding.holds(rank):
+        return None
+    layout = own.layout_on(rank)
+    return getattr(torch, own.dtype.name), layout.offset, layout.shape, layout.strides
 
 
 def as_tensor(data: Any, dtype: DType | None = None) -> Any:

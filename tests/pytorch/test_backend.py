@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fuser_dist.torch  # noqa: F401  (a checkout has no entry point)
 from fuser_dist.frontend.compiled import Compiled
+from fuser_dist.frontend.session import current_session
 from tests.models.hub import require_hub
 from tests.pytorch.families import (
     DEVICE,
@@ -196,6 +197,38 @@ def test_equal_results_and_equal_gradients_have_their_own_memory():
     first.sum().backward()
     assert first.data_ptr() != second.data_ptr() and x.grad.data_ptr() != y.grad.data_ptr()
     assert not zeros.requires_grad
+
+
+def test_results_and_gradients_lie_in_pytorchs_own_memory():
+    x = randn(3, 4).requires_grad_()
+    y = compiled(lambda x: x.T.sin())(x)
+    y.sum().backward()
+    assert y.untyped_storage().resizable() and x.grad.untyped_storage().resizable()
+    assert y.stride() == (1, 4)
+
+
+@pytest.mark.gpu
+def test_training_steps_replay_cuda_graphs(monkeypatch):
+    from fuser_dist.runtime.cuda.graphs import Graphs
+
+    model, given = build("bert")
+    twin, direct = compiled(model), []
+    for step in range(12):
+        if step == 8:
+            monkeypatch.setattr(Graphs, "ran_directly", lambda own, key: direct.append(key))
+        model.zero_grad()
+        twin(**given).loss.backward()
+    assert not direct
+
+
+def test_only_a_graph_that_checks_indices_and_has_no_gradient_waits(monkeypatch):
+    waits, table, at = [], randn(4, 3), torch.arange(2, device=DEVICE)
+    monkeypatch.setattr(current_session().backend, "finish_checks", lambda: waits.append(1))
+    compiled(lambda x, at: x[at])(table.clone().requires_grad_(), at).sum().backward()
+    compiled(lambda at: at[:, None] >= at)(at)
+    assert not waits
+    compiled(lambda x, at: x[at])(table, at)
+    assert waits
 
 
 def test_a_checkpoint_is_recomputed(plans):

@@ -87,6 +87,25 @@ def test_backward_frees_what_forward_saved_unless_the_graph_is_retained():
         loss.backward()
 
 
+def test_backward_follows_a_weight_that_was_freed_and_made_again():
+    """As FSDP does with each weight."""
+    layer, x, values = (
+        function(lambda x, w: ops.sum(x * w)),
+        leaf(64),
+        randn(64, dtype=torch.float64),
+    )
+    layer(x, values)  # NumPy reads the first tensor of a kind, which fixes its size
+    w = values.clone()
+    y, memory = layer(x, w), w.untyped_storage()
+    memory.resize_(0)
+    with pytest.raises(fuser.TraceError, match="has been freed"):
+        y.backward(retain_graph=True)
+    others = [torch.zeros_like(values) for _ in range(4)]  # one of them takes its old place
+    memory.resize_(values.nbytes).copy_(values.untyped_storage())
+    y.backward()
+    assert_close(x.grad, values + sum(others))
+
+
 def test_under_pytorchs_checkpoint():
     from torch.utils.checkpoint import checkpoint
 

@@ -68,10 +68,11 @@ class CudaBackend(Gpu):
         self.wait()
         self.world.agree(intent, 0, self.reports.has_any(), self.take_fault)()
 
-    def view(self, block: Block) -> Any:
+    def finish_checks(self) -> None:
         if self.reports.are_due and not is_capturing(current_stream()):
             self.synchronize()
-        return self.array(block)
+
+    view = Gpu.array
 
     def download(self, block: Block) -> np.ndarray:
         self.wait(for_all=False)

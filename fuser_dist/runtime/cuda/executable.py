@@ -18,7 +18,7 @@ from fuser_dist.lowering.spmd.moves import Communicating
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Kernel, Start, Step, step_name
-from fuser_dist.runtime.backend import Block
+from fuser_dist.runtime.backend import Block, callers_allocator
 from fuser_dist.runtime.cuda.captures import capture_on, drop_ended_captures
 from fuser_dist.runtime.cuda.gpu import Gpu
 from fuser_dist.runtime.cuda.graphs import CAPTURE, DIRECT, Graphs
@@ -119,7 +119,7 @@ class CudaExecutable:
         self, bases: list[int], numbers: list[Any], overwriting: Callable[[], None] | None
     ) -> list[tuple[Any, int]]:
         gpu, stream = self.gpu, _current_stream()
-        allocate, world, streams = gpu.allocate, gpu.world, gpu.streams
+        allocate, world, streams = callers_allocator.get() or gpu.allocate, gpu.world, gpu.streams
         if gpu.reports.words[0] and world.alone:
             gpu.synchronize()
         replays = self._can_capture and gpu.recording is None
