@@ -74,7 +74,7 @@ def _accept(roots: Sequence[Root], target: Target) -> tuple[str, Frame]:
 
 def _leaves_device_idle(roots: Sequence[Root], frame: Frame, target: Target) -> bool:
     """Whether the rows are few, and so long that their blocks must read them again and again."""
-    if frame.space[-1][1]:
+    if frame.space[-1][1] or any(root.reads_across for root in roots):
         is_long = frame.columns > LONG_STRIDED_ROW * target.largest_cluster
         return is_long and frame.rows < 32 * target.multiprocessors
     held = {t for root in roots for t in root.reads if t.size * 2 >= frame.size}

@@ -61,6 +61,7 @@ class Indexer(Values):
         self.needs_wide_index = False
         # Whether tensors as large as the iteration space should leave the L2 cache first.
         self.reads_once = False
+        self.gathers_lanes = False  # as in `LoopNest`
         # A dense address, and another form of it that shows where its vectors start.
         self.realigned: tuple[Index, Index] | None = None
         self._iterations = segment.frame.size
@@ -135,6 +136,9 @@ class Indexer(Values):
         start = None if guard and LANE in guard.loops else self._vector_start(index, dtype)
         by_lane = start is None and LANE in index.loops
         self.accesses.append(Access(place, index, dtype, size, guard is not None, by_lane))
+        if by_lane and self.gathers_lanes and guard is None:
+            if gathered := self._load_apart(place, dtype, index):
+                return gathered
         packed = Packed(dtype, self.width if start else 1)
         address = self.address(place, dtype, start or index, False)
         form = f"load<{packed.width}{', ONCE' * (size >= self._iterations)}>({{0}})"
@@ -147,6 +151,18 @@ class Indexer(Values):
                 pack = self.make(f"{{1}} ? {form} : {packed}()", str(packed), address, guard)
                 self._guarded.setdefault(guard, {})[pack] = None
             self._memo[address, packed, guard] = pack
+        pack.packed = packed
+        return self.unpack(pack, packed)
+
+    def _load_apart(self, place: int, dtype: DType, index: Index) -> Value | None:
+        """Lanes that lie evenly apart are loaded as one pack, which can be held like any other."""
+        stride = index.terms.get(Var(LANE, self.width), 0)
+        if LANE in (start := index - self.lanes() * stride).loops:
+            return None
+        self.make_room(index)
+        operands = self.address(place, dtype, start, False), self.position(ZERO + stride)
+        packed = Packed(dtype, self.width)
+        pack = self.make(f"load_apart<{self.width}>({{0}}, {{1}})", str(packed), *operands)
         pack.packed = packed
         return self.unpack(pack, packed)
 

@@ -60,6 +60,7 @@ class LoopNest:
         self.with_barriers = {"row"}  # the roles whose loops have barriers inside
         self.hold = Hold.REGISTERS
         self.unrolls = True  # its Group axes, as it must where they index registers
+        self.gathers_lanes = False  # whether loads may go lane by lane, so that stores need not
         self.stages = 1  # with 2, the next step's operands are fetched during this one
         self.cluster = 1  # how many neighbouring blocks share their shared memory
         self.persistent = False  # a Serial axis makes up for a grid that is launched smaller

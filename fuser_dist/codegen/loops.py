@@ -44,6 +44,7 @@ class Loops:
     def __init__(self, nest: LoopNest, indexer: Indexer, prefix: str = "") -> None:
         """`prefix` keeps the names of these loops apart from those of another nest's."""
         self.nest, self.indexer, self._prefix = nest, indexer, prefix
+        indexer.gathers_lanes |= nest.gathers_lanes
         self.limits: dict[IterDomain, Limit] = {}  # that a kernel knows only as it runs
         self._variables: dict[IterDomain, Var] = {}
         self._names: Counter[str] = Counter()

@@ -20,6 +20,9 @@ class Root(NamedTuple):
     node: Node
     inlined: tuple[Node, ...]
     reads: Mapping[Tensor, frozenset[Pattern | None]]
+    reads_across: bool = (
+        False  # whether a reduction's operand is contiguous on an axis that it keeps
+    )
 
     @property
     def size(self) -> int:

@@ -22,18 +22,38 @@ def large_accesses(indexer: Indexer, size: int) -> list[Access]:
 
 
 def moves_as_vectors(indexer: Indexer, size: int) -> bool:
-    return not any(access.lane_by_lane for access in large_accesses(indexer, size))
-
-
-def runs_across_rows(indexer: Indexer, size: int, by_default: bool) -> bool:
-    """Whether more of the memory is contiguous from row to row than along a row."""
-    votes = sum(
-        access.dtype.itemsize * (("row" in atom.loops) - ("column" in atom.loops))
+    return not any(
+        access.lane_by_lane and (_is_store(indexer, access) or not indexer.gathers_lanes)
         for access in large_accesses(indexer, size)
+    )
+
+
+def _is_store(indexer: Indexer, access: Access) -> bool:
+    return 0 <= access.place - len(indexer.segment.inputs) < len(indexer.segment.outputs)
+
+
+def _vote(access: Access) -> int:
+    """Above 0 if it is contiguous from row to row, and below if along a row."""
+    return sum(
+        access.dtype.itemsize * (("row" in atom.loops) - ("column" in atom.loops))
         for atom, stride in access.address.terms.items()
         if abs(stride) == 1 and "column" in access.address.loops
     )
+
+
+def runs_across_rows(indexer: Indexer, size: int, by_default: bool, by_stores: bool) -> bool:
+    """Whether more of the memory is contiguous from row to row than along a row. `by_stores`, those
+    decide if they can, since the L1 cache keeps the rest of a sector only for loads."""
+    large = large_accesses(indexer, size)
+    stores = [access for access in large if by_stores and _is_store(indexer, access)]
+    votes = sum(map(_vote, stores)) or sum(map(_vote, large))
     return votes > 0 if votes else by_default
+
+
+def reads_other_way(indexer: Indexer, size: int, across_rows: bool) -> bool:
+    """Whether some large tensor is contiguous in the direction that the threads do not take."""
+    votes = map(_vote, large_accesses(indexer, size))
+    return any(vote < 0 if across_rows else vote > 0 for vote in votes)
 
 
 def require_vectors(indexer: Indexer, size: int) -> None:

@@ -63,7 +63,7 @@ class Value:
     unrounded: "Value | None" = None
     index: Index | None = None  # of an int64 that is an index
     cost: int = 0  # of the op that made it, without its operands
-    packed: Packed | None = None  # of a load; its first operand is the address, a second its guard
+    packed: Packed | None = None  # of a load: its operands are an address, and a guard or a stride
 
 
 class Values:

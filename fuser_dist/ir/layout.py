@@ -24,6 +24,11 @@ class Layout(NamedTuple):
         return Layout(shape, tuple(strides))
 
     @property
+    def contiguous_axis(self) -> int | None:
+        axes = enumerate(zip(self.shape, self.strides, strict=True))
+        return next((i for i, (extent, step) in axes if abs(step) == 1 and extent > 1), None)
+
+    @property
     def is_dense(self) -> bool:
         """Row-major without gaps."""
         return self.walks_like(Layout.dense(self.shape))

@@ -135,3 +135,7 @@ class Target:
     @property
     def largest_cluster(self) -> int:
         return 8 if self.arch >= 90 else 1
+
+    @property
+    def has_fast_float64(self) -> bool:
+        return self.arch in (70, 80, 90, 100)

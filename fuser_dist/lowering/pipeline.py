@@ -28,11 +28,12 @@ from fuser_dist.lowering.local.layouts import Arrangement
 from fuser_dist.lowering.local.libraries import choose_libraries
 from fuser_dist.lowering.local.localize import local_shape, localize
 from fuser_dist.lowering.local.meetings import hold_meetings
+from fuser_dist.lowering.local.moments import take_moments_at_once
 from fuser_dist.lowering.local.one_shots import place_one_shots
 from fuser_dist.lowering.local.products import generate_products
 from fuser_dist.lowering.local.segmenter import segment
 from fuser_dist.lowering.local.summaries import summarize_collectives
-from fuser_dist.lowering.local.turning import turn_operands
+from fuser_dist.lowering.local.turning import end_look_ups, turn_operands
 from fuser_dist.lowering.memory.accumulation import accumulate
 from fuser_dist.lowering.memory.addresses import plan_memory
 from fuser_dist.lowering.memory.donation import has_own_addresses, overwrite_donated
@@ -70,6 +71,8 @@ _STAGES = (
     "layouts",
     "plan",
 )
+# On a GPU, each looks at the segments, and may give a program that falls into better ones.
+_REVISIONS = (end_look_ups, turn_operands, take_moments_at_once)
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,8 +235,9 @@ def _draft(
         return made, results, segment(made, target)
 
     arrangement, results, segments = arranged(local)
-    if target.backend != "cpu" and (turned := turn_operands(arrangement, segments)):
-        arrangement, results, segments = arranged(turned)
+    for revise in _REVISIONS if target.backend != "cpu" else ():
+        if revised := revise(arrangement, segments, target):
+            arrangement, results, segments = arranged(revised)
     dump("layouts", arrangement.fusion)
     inputs = tuple(arrangement.places[tensor] for tensor in local.inputs)
 

@@ -127,7 +127,7 @@ class Program:
 
         def norm(x, xp):
             x = x - xp.mean(x, axis=axis, keepdims=True)
-            return x * xp.rsqrt(xp.mean(x * x, axis=axis, keepdims=True) + 1)
+            return x * xp.rsqrt(xp.mean(xp.square(x), axis=axis, keepdims=True) + 1)
 
         return self.add(lambda x: norm(x, ops), lambda x: norm(x, torch), at)
 

@@ -8,7 +8,7 @@ import pytest
 from fuser_dist import grad, jit, ops
 from fuser_dist.errors import ShapeError
 from fuser_dist.ir.target import Target
-from tests.codegen.kernel_checks import body, check, normal, on_device, planned, schedulers, softmax
+from tests.codegen.kernel_checks import body, check, normal, on_device, planned
 from tests.support import BF16
 
 
@@ -178,20 +178,7 @@ def test_shared_indices_are_checked_once(monkeypatch):
         jit(lambda x, i: ops.take(x, i, 1))(on_device(x), on_device(index + 1 << 32)).gather()
 
 
-@pytest.mark.parametrize(
-    ("f", "oracle", "wanted"),
-    [
-        (lambda x: x.T.cumsum(1), None, ["transpose", "greedy"]),
-        (lambda x: x.cumsum(1).T, None, ["transpose", "greedy"]),
-        (lambda x: ops.softmax(x.T), lambda x: softmax(x.T), ["transpose", "normalization"]),
-        (lambda x: ops.softmax(x.T).T, lambda x: softmax(x, 0), ["normalization"]),
-        (
-            lambda x: ops.sort(x.cumsum(0).T),
-            lambda x: np.sort(x.cumsum(0).T),
-            ["greedy", "transpose", "greedy"],
-        ),
-    ],
-)
-def test_rows_are_read_in_the_order_in_which_they_are_written(f, oracle, wanted, monkeypatch):
-    monkeypatch.setattr("fuser_dist.lowering.local.turning._LEAST_SIZE", 1000)
-    assert schedulers(check(f, oracle or f, normal(72, 80))) == wanted
+def test_a_scan_in_half_precision_stores_half_precision():
+    x = normal(40, 72, dtype=BF16)
+    scan, _ = check(lambda x: x.cumsum(1).sum(0), lambda x: x.cumsum(1).sum(0), x)
+    assert [place.dtype for place in scan.writes] == [BF16]

@@ -181,3 +181,29 @@ def test_padding_odd_rows_of_half_precision_keeps_several_loads_in_flight():
     x = normal(541, 1001).astype(BF16)
     (kernel,) = check(lambda x: ops.pad(x, widths), lambda x: np.pad(x, widths), x)
     assert kernel.vector_width == 1 and "arrived(" in body(kernel)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda xp, x, y: xp.diff(x * xp.tanh(y), axis=0),
+        lambda xp, x, y: xp.roll(xp.roll(x * y, 1, 0), 1, 0),
+    ],
+)
+def test_a_cheap_value_that_one_op_reads_shifted_is_not_stored(f):
+    arrays = normal(8, 40), normal(8, 40, seed=1)
+    assert len(check(lambda *x: f(ops, *x), lambda *x: f(np, *x), *arrays)) == 1
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda xp, x, ids: xp.diff(x, axis=0),
+        lambda xp, x, ids: xp.roll(x, 1, 1),
+        lambda xp, x, ids: xp.take(x, ids, 1),
+    ],
+)
+def test_half_precision_is_stored_in_vectors_though_it_is_read_lane_by_lane(f):
+    arrays = normal(300, 1001, dtype=BF16), np.arange(1001) ** 2 % 1001
+    (kernel,) = check(lambda *x: f(ops, *x), lambda *x: f(np, *x), *arrays)
+    assert kernel.vector_width == 8

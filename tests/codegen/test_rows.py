@@ -240,3 +240,27 @@ def test_long_float32_sums_do_not_drift(monkeypatch):
 
     for got in fuser.jit(sums)(on_device(np.full(size, 0.1, np.float32))):
         np.testing.assert_allclose(got.gather(), 0.1 * size / got.shape[0], rtol=3e-6)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((20_000, 6), 0), ((1, 1_000_000), 1)])
+@pytest.mark.parametrize("mean", [0, 3000])
+def test_the_variance_of_few_long_rows_reads_them_once(shape, axis, mean):
+    x = normal(*shape) + mean
+    kernels = check(lambda x: ops.var(x, axis), lambda x: x.var(axis), x)
+    assert schedulers(kernels) == ["reduction"] * 2 and kernels[0].work is kernels[1].work
+
+
+def test_a_variance_in_one_pass_survives_outliers_constants_and_infinities():
+    x = normal(20_000, 6)
+    x[0, 0], x[:, 1], x[:, 2], x[7, 3], x[9, 4] = 1e9, 0.1, 1e25, np.inf, np.nan
+    got = fuser.jit(lambda x: ops.std(x, 0))(on_device(x)).gather()
+    np.testing.assert_allclose(got[[0, 5]], x[:, [0, 5]].astype(np.float64).std(0), rtol=1e-6)
+    assert 0 <= got[1] < 1e-7 and 0 <= got[2] < 1e19 and np.isnan(got[3:5]).all()
+
+
+def test_a_norm_of_few_long_rows_reads_them_twice():
+    def oracle(x):
+        return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+
+    kernels = check(ops.layer_norm, oracle, normal(2, 900_000, dtype=BF16) + 3)
+    assert schedulers(kernels) == ["reduction", "reduction", "pointwise"]

@@ -80,6 +80,16 @@ template <int N, bool ONCE = false, typename T> DEVICE Pack<T, N> load(const T* 
   }
 }
 
+template <int N, typename T, typename Index> DEVICE Pack<T, N> load_apart(const T* from, Index stride) {
+  typedef typename Pack<T, N>::Word Word;
+  constexpr int PER_WORD = Pack<T, N>::PER_WORD;
+  Pack<T, N> pack = {};
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    pack.words[i / PER_WORD] |= Word(load<1>(from + i * stride).words[0]) << 8 * sizeof(T) * (i % PER_WORD);
+  return pack;
+}
+
 template <int N, typename T> DEVICE void store(T* to, const typename Format<T>::Value* values) {
   expect_aligned(to, alignof(Pack<T, N>));
   *reinterpret_cast<Pack<T, N>*>(to) = Pack<T, N>::of(values);

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 
 from fuser_dist.codegen.indexer import Indexer
 from fuser_dist.codegen.launch import Code
@@ -19,7 +20,7 @@ from fuser_dist.codegen.sweep import (
     vector_loads,
     widest,
 )
-from fuser_dist.codegen.values import LANE, Value
+from fuser_dist.codegen.values import LANE, Value, reachable
 from fuser_dist.ir.domains import Domains, IterDomain
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.index import Index, reindex
@@ -32,6 +33,9 @@ MOST_ITEMS = 8
 MOST_LOOK_UPS = 4  # of single elements. More take so many registers that fewer blocks run.
 MOST_UNROLLED = 4096  # instructions of one thread, by the ops' costs
 MOST_SHIFTS = 6  # reads that count as one, since each still takes a register
+LEAST_STORED = 4  # bytes. For wider stores than that, loads go lane by lane
+GATHERED_BYTES = 16
+GATHERED_ITEMS = 1
 ROLE = "item"
 
 
@@ -41,19 +45,33 @@ def schedule(problem: Problem) -> LoopNest:
     shape, strides = reference.shape or (1,), reference.strides or (1,)
     order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
 
-    def attempt(width: int) -> tuple[Indexer, tuple[LoopNest, IterDomain, list[Value]]]:
+    def attempt(
+        width: int, gathers_lanes: bool = False
+    ) -> tuple[Indexer, tuple[LoopNest, IterDomain, Work, list[Value]]]:
         own = Domains.of(map(IterDomain, shape))
         nest = LoopNest(own, [ROLE] * len(shape), device_axes(problem.segment))
+        nest.gathers_lanes = gathers_lanes
         flat = nest.merge(*(nest.axes[axis] for axis in order))
         nest.open.add(flat)
         vectors = nest.peel(flat, width, P.Vectorize)
         loops = Loops(nest, problem.indexer(width))
         work = _work(problem, loops, [loops.index(axis) for axis in nest.axes])
-        return loops.indexer, (nest, vectors, _loads(*work))
+        return loops.indexer, (nest, vectors, work[0], _loads(*work))
 
     # Long programs are bound by their arithmetic, and copies of them would only compile slowly.
     most = MOST_UNROLLED // max(sum(node.op.cost for node in problem.segment.nodes), 1)
-    indexer, (nest, vectors, loads) = widest(attempt, size, lambda width: width <= min(size, most))
+    indexer, (nest, vectors, work, loads) = widest(attempt, size, lambda w: w <= min(size, most))
+    fills_device = size >= MOST_ITEMS * THREADS * problem.target.multiprocessors
+    itemsize = problem.segment.outputs[0].dtype.itemsize
+    if fills_device and nest.width * itemsize < LEAST_STORED and _may_gather(work):
+        fits = min(size, most, GATHERED_BYTES // itemsize, MOST_ITEMS)
+        _, (wide, vectors_of_wide, *_) = widest(
+            partial(attempt, gathers_lanes=True), size, fits.__ge__
+        )
+        if wide.width > nest.width:
+            wide.tile(vectors_of_wide, P.BIDx, (GATHERED_ITEMS, P.Group), (THREADS, P.TIDx))
+            wide.hold_last_groups()
+            return wide
     loaded = sum(load.packed.nbytes for load in loads if load.packed)
     if nest.width == 1:
         loaded = max(loaded - _shared_bytes(indexer, size), loaded // MOST_SHIFTS)
@@ -64,6 +82,12 @@ def schedule(problem: Problem) -> LoopNest:
     nest.tile(vectors, P.BIDx, (count, P.Group), (THREADS, P.TIDx))
     nest.hold_last_groups()
     return nest
+
+
+def _may_gather(work: Work) -> bool:
+    """A thread would wait for each guarded load before it starts the next."""
+    loads = [value for value in reachable(work.values, lambda _: False) if value.packed]
+    return all(load.operands[-1].form == "true" for load in loads if load.operands[1:])
 
 
 def _shared_bytes(indexer: Indexer, size: int) -> int:

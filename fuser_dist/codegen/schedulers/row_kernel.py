@@ -119,7 +119,7 @@ class RowKernel:
         out = self.out
         with self.loops.items(out, "column", only=self._only):
             for load, slot in slots.items():
-                if len(load.operands) > 1:  # it has a guard
+                if len(load.operands) > 1:  # it has a guard or a stride
                     out.line(f"{slot.format(stage)} = {out.name(load)};")
                 else:
                     out.line(f"fetch({slot.format(stage)}, {out.name(load.operands[0])});")

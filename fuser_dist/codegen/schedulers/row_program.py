@@ -11,7 +11,7 @@ from fuser_dist.codegen.patterns import Pattern, size_of
 from fuser_dist.codegen.problem import Problem, element_at
 from fuser_dist.codegen.schedulers.totals import Total
 from fuser_dist.codegen.segment import Level
-from fuser_dist.codegen.sweep import Work, is_early_load, runs_across_rows, widest
+from fuser_dist.codegen.sweep import Work, is_early_load, reads_other_way, runs_across_rows, widest
 from fuser_dist.codegen.values import LANE, Packed, Value, reachable
 from fuser_dist.ir.domains import Domains, IterDomain
 from fuser_dist.ir.dtypes import FLOAT32, FLOAT64, DType, compute_dtype
@@ -19,6 +19,7 @@ from fuser_dist.ir.index import Index, unflatten
 from fuser_dist.ir.nodes import Kind, Node
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
+SHORT_CROSSED = 32  # rows of up to this length may be read in another order than they are written
 _WORTH_KEEPING = 20  # instructions: a later sweep does not compute a dearer value again
 _KEPT_TYPES = {"float": FLOAT32, "double": FLOAT64}
 _NARROWEST_ACCESS = 4  # bytes
@@ -191,9 +192,15 @@ class RowProgram:
 
 
 def _probe(
-    problem: Problem, space: Pattern, outer: bool, width: int, partials: Mapping[Node, int]
+    problem: Problem,
+    space: Pattern,
+    outer: bool,
+    width: int,
+    partials: Mapping[Node, int],
+    gathers_lanes: bool = False,
 ) -> RowProgram:
     nest = row_nest(problem, size_of(space), size_of(space, False), outer, width)
+    nest.gathers_lanes = gathers_lanes
     return RowProgram(problem, space, nest, partials)
 
 
@@ -204,15 +211,17 @@ def choose_program(
     probe = cache(partial(_probe, problem, space, partials=partials))
     size = size_of(space) * size_of(space, False)
     sums_columns = Level.COLUMN in problem.segment.frame.levels and not partials
+    is_short = size_of(space, False) <= SHORT_CROSSED and not partials
     outer = (
         size_of(space) != 1
         and not sums_columns
-        and runs_across_rows(probe(False, 1).indexer, size, space[-1][1])
+        and runs_across_rows(probe(False, 1).indexer, size, space[-1][1], is_short)
     )
     fixed = after_workers and not outer  # the number of columns is known only at launch
+    is_crossed = is_short and not outer and reads_other_way(probe(False, 1).indexer, size, False)
 
     def attempt(width: int) -> tuple[Indexer, RowProgram]:
-        program = probe(outer, width)
+        program = probe(outer, width, gathers_lanes=True) if is_crossed else probe(outer, width)
         return program.indexer, program
 
     _, program = widest(attempt, size, lambda w: size_of(space, outer) % w == 0 and not fixed)

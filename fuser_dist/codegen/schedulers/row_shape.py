@@ -153,9 +153,14 @@ def _items_in_flight(rows: Rows) -> int:
     return max(1, min(BYTES_IN_FLIGHT // max(rows.loaded, 1), 16))
 
 
+def _crowding(rows: Rows) -> int:
+    """Threads that load two bytes at a time must be twice as many to keep the memory busy."""
+    return 2 if 0 < rows.loaded <= 2 else 1
+
+
 def _parts(rows: Rows, blocks: int, taken: int, target: Target) -> int:
     """Into how many parts to split each row, if `blocks` take `taken` of its vectors at once."""
-    wanted = 4 * target.multiprocessors
+    wanted = 4 * target.multiprocessors * _crowding(rows)
     if not rows.may_split or 2 * blocks > wanted or rows.columns < 8 * taken:
         return 1
     return min(wanted // blocks, rows.columns // (2 * taken))
@@ -212,12 +217,13 @@ def _outer(rows: Rows, target: Target) -> RowShape:
         across = min(256, ceil_div(rows.rows, 32) * 32)
         return RowShape(1, across, items, None, streams=True)
     # If narrow blocks fill the device, none need share a row, which saves the second kernel.
+    line = min(max(8, power_of_two(128 // max(rows.loaded, 1))), 32)
     if (
         rows.only_reads
-        and ceil_div(rows.rows, 8) >= target.multiprocessors
+        and ceil_div(rows.rows, line) >= target.multiprocessors * _crowding(rows)
         and rows.columns >= 256 * items
     ):
-        return RowShape(64, 8, items, None, streams=True)
+        return RowShape(MOST_THREADS // line, line, items, None, streams=True)
     across = min(32 if rows.may_split else 8, power_of_two(rows.rows))
     is_lonely = not rows.may_split and rows.rows < 2 * across * target.multiprocessors
     threads = MOST_THREADS if is_lonely and rows.sweeps > 1 else 256

@@ -21,6 +21,7 @@ from fuser_dist.codegen.sweep import (
     do_lanes,
     load_ahead,
     power_of_two,
+    reads_other_way,
     require_vectors,
     runs_across_rows,
     vector_loads,
@@ -35,6 +36,9 @@ from fuser_dist.ops.pointwise import broadcast_index
 
 BLOCK = 256
 TILE_BYTES = 64  # of one thread
+SHORT = 16  # elements of a row
+# Threads across the rows, where loads and stores cross: by `outer`, without and with vectors.
+CROSSED_SIDE = (8, 16), (16, 4)
 MOST_FLOAT_STEPS = 16  # a float32 sum over more tiles is carried in float64
 
 
@@ -49,36 +53,49 @@ def _scan_of(problem: Problem) -> Node:
 
 
 def schedule(problem: Problem) -> LoopNest:
-    """Threads run along the rows or across them, whichever is contiguous in memory."""
+    """Vectors run along the rows or across them, whichever is contiguous in the results."""
     frame = problem.segment.frame
 
-    def probe(outer: bool, width: int) -> tuple[Indexer, LoopNest]:
-        nest = _nest(problem, frame.columns, outer, width, may_split=True)
+    def probe(outer: bool, width: int, is_crossed: bool) -> tuple[Indexer, LoopNest]:
+        nest = _nest(problem, frame.columns, outer, width, is_crossed, may_split=True)
         kernel = _Kernel(problem, nest)
         kernel.program()
         return kernel.indexer, nest
 
-    is_strided = frame.space[-1][0] > 1
-    outer = frame.rows > 1 and runs_across_rows(probe(False, 1)[0], frame.size, is_strided)
+    is_strided, plain = frame.space[-1][0] > 1, probe(False, 1, False)[0]
+    outer = frame.rows > 1 and runs_across_rows(plain, frame.size, is_strided, True)
+    is_crossed = frame.rows > 1 and reads_other_way(plain, frame.size, outer)
+    is_crossed &= not outer or frame.columns > SHORT  # a warp's short rows lie in few cache lines
     extent = frame.rows if outer else frame.columns
-    return widest(lambda width: probe(outer, width), frame.size, lambda w: extent % w == 0)[1]
+    return widest(lambda w: probe(outer, w, is_crossed), frame.size, lambda w: extent % w == 0)[1]
 
 
-def _nest(problem: Problem, length: int, outer: bool, width: int, may_split: bool) -> LoopNest:
+def _nest(
+    problem: Problem, length: int, outer: bool, width: int, is_crossed: bool, may_split: bool
+) -> LoopNest:
     """Along a row: [BIDy, Serial, TIDx (warps), Group, TIDx (lanes), Vectorize].
-    With `outer` it is [BIDy, Serial, TIDy, Group], and TIDx and the vectors run across the rows."""
+    With `outer` it is [BIDy, Serial, TIDy, Group], and TIDx and the vectors run across the rows.
+
+    If it `is_crossed`, operands lie the other way. A warp then covers a few sectors' worth in both
+    directions, with TIDx across the rows whichever way the vectors run.
+    """
     frame, processors = problem.segment.frame, problem.target.multiprocessors
     nest = LoopNest.over(problem.segment, row=frame.rows, column=length)
     rows, columns = nest.axes
     nest.open.add(rows)
     nest.with_barriers.add("column")
+    nest.gathers_lanes = is_crossed
     if width > 1:
         vectors = nest.peel(rows if outer else columns, width, P.Vectorize)
         rows, columns = (vectors, columns) if outer else (rows, vectors)
     vector_bytes = width * max(compute_dtype(_scan_of(problem).outputs[0].dtype).itemsize, 4)
     items = min(max(TILE_BYTES // vector_bytes, 4 if outer else 1), columns.extent)
     useful = power_of_two(ceil_div(columns.extent, items))  # threads along a row
-    if outer:
+    is_crossed &= outer or useful > 4  # else a warp has enough rows anyway
+    if is_crossed:
+        side = min(power_of_two(rows.extent), CROSSED_SIDE[outer][width > 1])
+        useful = max(useful, 32 // side)
+    elif outer:
         # A warp reads whole lines of 128 bytes. Threads share a row only to fill the device.
         neighbours = ceil_div(frame.space[-1][0], width) if frame.space[-1][0] > 1 else rows.extent
         side = min(power_of_two(neighbours), max(8, 32 // width))
@@ -92,6 +109,7 @@ def _nest(problem: Problem, length: int, outer: bool, width: int, may_split: boo
     if ceil_div(rows.extent, BLOCK // along) < 3 * processors:
         along = min(useful, 2 * BLOCK // side)
     across = max(side, BLOCK // along) if outer or along <= 32 else 1
+    across = max(side, 64 // along) if is_crossed else across
     parts, blocks = 1, ceil_div(rows.extent, across)
     if may_split and 4 * blocks < 3 * processors and columns.extent > 4 * along * items:
         along = min(along, BLOCK // side)
@@ -99,11 +117,13 @@ def _nest(problem: Problem, length: int, outer: bool, width: int, may_split: boo
     items = min(items, ceil_div(columns.extent, along))
     steps = ceil_div(columns.extent, parts * along * items)
 
-    nest.tile(rows, P.BIDx, *[(across, P.TIDx if outer else P.TIDy)] * (across > 1))
+    nest.tile(rows, P.BIDx, *[(across, P.TIDx if outer or is_crossed else P.TIDy)] * (across > 1))
     if outer:
         tile = [(along, P.TIDy), (items, P.Group)]
     else:
-        tile = [(along // 32, P.TIDx)] * (along > 32) + [(items, P.Group), (min(along, 32), P.TIDx)]
+        kind, lanes = (P.TIDy, 32 // across) if is_crossed else (P.TIDx, 32)
+        tile = [(along // lanes, kind)] * (along > lanes)
+        tile += [(items, P.Group), (min(along, lanes), kind)]
     if parts > 1:
         nest.tile(columns, P.BIDy, (steps, P.Serial), *tile)
     else:
@@ -118,7 +138,7 @@ def lower(problem: Problem, nest: LoopNest) -> Code:
     parts, rows = nest.extent(P.BIDy), problem.segment.frame.rows
     if parts == 1:
         return Code((_Kernel(problem, nest).results(),))
-    of_parts = _nest(problem, parts, rows > 1, 1, may_split=False)
+    of_parts = _nest(problem, parts, rows > 1, 1, False, may_split=False)
     launches = (
         _Kernel(problem, nest).totals(),
         _Kernel(problem, of_parts).scanned_totals(),
@@ -141,7 +161,8 @@ class _Kernel:
         self.out, self.loops = Printer(self.indexer), Loops(nest, self.indexer)
         self.row, self.column = self.loops.flat_index("row"), self.loops.flat_index("column")
         self.part = self.loops.number(nest.leaves(P.BIDy))
-        self.outer = bool(nest.leaves(P.TIDy, role="column"))
+        # Whether a thread's items follow each other in the row, and its lanes are other rows.
+        self.outer = nest.leaves(P.Group, *THREADS, role="column")[-1].parallel_type is P.Group
         item, width = text(self.loops.number(nest.leaves(P.Group))), nest.width
         lane = f"{width - 1} - {LANE}" if self.running.reverse else LANE
         self.line = LANE if self.outer else "0"
@@ -211,7 +232,7 @@ class _Kernel:
         wide = "double" if is_long and self.running.combine == "sum" else ctype
         kind = f"Stretch<{self.running.combine.capitalize()}, {{}}, {str(self.has_runs).lower()}>"
         groups, along = nest.extent(P.Group), nest.extent(*THREADS, role="column")
-        stride = nest.extent(P.TIDx) if self.outer else 1
+        stride = nest.extent(P.TIDx, role="row")
         lines, rounds = (nest.width, 1) if self.outer else (1, groups)
         count, warps = groups * nest.width // lines, ceil_div(stride * along, max(stride, 32))
         slots = out.shared("char", lines * stride * warps * 2 * self.dtype.itemsize * (warps > 1))

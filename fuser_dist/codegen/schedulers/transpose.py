@@ -15,6 +15,7 @@ from fuser_dist.codegen.sweep import (
     Statement,
     Work,
     do_lanes,
+    large_accesses,
     power_of_two,
     sweep,
     vector_loads,
@@ -79,14 +80,32 @@ def _tiling_of(problem: Problem, shape: Shape) -> Tiling | None:
     def fastest(access: Crossing) -> int:
         return min((abs(stride), i) for i, stride in enumerate(access.strides) if stride)[1]
 
-    plain = [a for a in indexer.accesses if a.address.terms and not a.guarded]
-    accesses = list(dict.fromkeys(linear(a) for a in plain if a.address.terms.keys() <= {*axes}))
+    moving = [a for a in indexer.accesses if a.address.terms and not a.guarded]
+    plain = [access for access in moving if access.address.terms.keys() <= {*axes}]
+    accesses = list(dict.fromkeys(map(linear, plain)))
     along = next((fastest(a) for a in accesses if a.place == len(problem.segment.inputs)), None)
     others = [a for a in accesses if along is not None and a.strides[along] and fastest(a) != along]
-    if along is None or not others:
+    if along is None:
+        return None
+    # What a look-up or a concatenation reads cannot cross, so then the first output must.
+    fixed = [a for a in large_accesses(indexer, math.prod(shape)) if a not in plain]
+    ways = {_direction(a, axes) for a in fixed if axes[along].key in a.address.loops}
+    if len(ways) == 1 and (way := ways.pop()) not in (None, along):
+        crossings = [a for a in accesses if a.strides[way] and fastest(a) == along]
+        crossings.sort(key=lambda crossing: -crossing.place)  # the outputs first
+        return Tiling(shape, way, along, tuple(crossings[:MOST_CROSSING]))
+    if not others:
         return None
     crossings = [access for access in others if fastest(access) == fastest(others[0])]
     return Tiling(shape, along, fastest(others[0]), tuple(crossings[:MOST_CROSSING]))
+
+
+def _direction(access: Access, axes: Sequence[Var]) -> int | None:
+    """The one axis along which it stays within a line of memory, if there is one."""
+    atoms = [atom for atom, step in access.address.terms.items() if abs(step) == 1]
+    if len(atoms) != 1 or not isinstance(atoms[0], Var):
+        return None
+    return next((i for i, axis in enumerate(axes) if axis.loops == atoms[0].loops), None)
 
 
 def schedule(problem: Problem, tiling: Tiling) -> LoopNest:

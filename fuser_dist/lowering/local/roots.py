@@ -8,8 +8,10 @@ from fuser_dist.codegen.segment import Root
 from fuser_dist.ir.fusion import Fusion
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.lowering.fusing import SMALL_PART, Role, role
+from fuser_dist.plan.buffers import Place
 
 _WORTH_SHARING = 32  # instructions: dearer values with several uses are computed once
+_WORTH_A_KERNEL = 48  # instructions that may be repeated to save one
 _WORTH_A_TABLE = 10  # instructions: dearer values are computed before they are broadcast
 _STRETCH = 16
 _CACHED = 1 << 20  # bytes: a smaller table is cheap to look up again
@@ -39,17 +41,21 @@ class _Expression(NamedTuple):
 
 
 def find_roots(
-    fusion: Fusion, is_generated: Callable[[Node], bool], places: Mapping[Tensor, object]
+    fusion: Fusion, is_generated: Callable[[Node], bool], places: Mapping[Tensor, Place]
 ) -> dict[Node, Root]:
     uses: dict[Tensor, int] = {}
     widest: dict[Tensor, int] = {}  # the size of the largest pointwise consumer
+    readers: dict[Tensor, Node | None] = {}  # the one node that reads it, past views
     for node in reversed(fusion.nodes):
         result, kind = node.outputs[0] if node.outputs else None, node.op.kind
         for tensor in dict.fromkeys(node.inputs):
             count, size = 1, result.size if result and kind is Kind.POINTWISE else 0
+            reader: Node | None = node
             if result and kind is Kind.VIEW:
+                reader = None if result in places else readers.get(result)
                 count, size = uses.get(result, 1), widest.get(result, 0)
                 count *= max(result.size, size) * SMALL_PART > tensor.size
+            readers[tensor] = reader if readers.get(tensor, reader) is reader else None
             size = _STRETCH * tensor.size if node.op.rereads else size
             uses[tensor] = uses.get(tensor, 0) + count
             widest[tensor] = max(widest.get(tensor, 0), size)
@@ -57,20 +63,39 @@ def find_roots(
     roots: dict[Node, Root] = {}
     inline: dict[Tensor, _Expression] = {}
     order = {node: i for i, node in enumerate(fusion.nodes)}
+    contiguous = {tensor: place.layout.contiguous_axis for tensor, place in places.items()}
     for node in filter(is_generated, fusion.nodes):
         result, own = node.outputs[0], _expression(node, inline)
+        axis = next(
+            (
+                a
+                for t in node.inputs
+                if (a := contiguous.get(t)) is not None and has_axes_of(node, t)
+            ),
+            None,
+        )
+        if axis is not None:
+            contiguous.setdefault(result, p.index(axis) if (p := node.op.permutation) else axis)
         is_root = result in places or role(node) is Role.ROOT or own.is_too_large
+        is_root |= _narrows_a_scan(node)
         if not is_root and own.cost and node.op.kind is Kind.POINTWISE:
-            shared = uses.get(result, 0) > 1 and (
-                own.cost > _WORTH_SHARING or own.is_scattered or _reads_more(result, own.leaves)
-            )
+            shared = _is_worth_sharing(result, own, uses.get(result, 0), readers.get(result))
             broadcast = widest.get(result, 0) >= _STRETCH * result.size
             is_root = shared or (broadcast and own.cost > _WORTH_A_TABLE)
         if is_root:
-            roots[node] = _root(node, inline, order)
+            across = node.op.kind is Kind.REDUCTION and axis is not None and result.shape[axis] > 1
+            roots[node] = _root(node, inline, order)._replace(reads_across=across)
         else:
             inline[result] = own
     return roots
+
+
+def has_axes_of(node: Node, operand: Tensor) -> bool:
+    """Whether an operand has the result's axes, in any order, and is not much smaller."""
+    result = node.outputs[0]
+    if node.op.keeps_order:
+        return operand.shape == result.shape
+    return len(operand.shape) == len(result.shape) and 2 * operand.size > result.size
 
 
 def _expression(node: Node, inline: Mapping[Tensor, _Expression]) -> _Expression:
@@ -96,6 +121,23 @@ def _looks_up_elements(node: Node) -> bool:
     if not node.op.looks_up or node.inputs[0].nbytes <= _CACHED:
         return False
     return any(index.shape[-1:] > (1,) for index in node.inputs[1:])
+
+
+def _is_worth_sharing(result: Tensor, own: _Expression, uses: int, reader: Node | None) -> bool:
+    """If one node has all the uses, as in `y[1:] - y[:-1]`, its reads meet in the cache, and
+    sharing would take another kernel."""
+    if uses < 2 or own.is_scattered:
+        return uses > 1
+    if reader and reader.op.kind is Kind.POINTWISE:
+        return own.cost > max(_WORTH_SHARING, _WORTH_A_KERNEL // (uses - 1))
+    return own.cost > _WORTH_SHARING or _reads_more(result, own.leaves)
+
+
+def _narrows_a_scan(node: Node) -> bool:
+    """Inlined, it would make the scan's kernel store its wide sums."""
+    if not node.op.casts or (scan := node.inputs[0].op) is None:
+        return False
+    return scan.scans and not scan.ends_kernel and node.outputs[0].nbytes < node.inputs[0].nbytes
 
 
 def _reads_more(result: Tensor, leaves: frozenset[Tensor]) -> bool:

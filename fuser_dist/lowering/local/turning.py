@@ -1,25 +1,33 @@
-"""Transposes an operand ahead of a kernel that would read it across memory.
+"""Parts a kernel that would go through memory in two orders at once.
 
-A scan, a sort or a normalization has no tile in which to turn its rows. In `cumsum(x.T, 1)` it
-would use one element of each memory sector that it reads, which costs far more than a copy does.
+A sort or a normalization has no tile in which to turn its rows. In `softmax(x.T, 1)` it would use
+one element of each memory sector that it reads, which costs far more than another pass does.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from fuser_dist.codegen.patterns import everywhere, operand_patterns
-from fuser_dist.codegen.segment import Segment
+from fuser_dist.codegen.schedulers import scan
+from fuser_dist.codegen.schedulers.row_program import SHORT_CROSSED
+from fuser_dist.codegen.segment import Level, Segment
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.fusion import Fusion, current_builder, emit, rewrite
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Kind, Node, Tensor
+from fuser_dist.ir.target import Target
 from fuser_dist.lowering.local.layouts import BARRIERS, Arrangement
+from fuser_dist.lowering.local.roots import has_axes_of
 from fuser_dist.ops.boundary import KernelEnd
+from fuser_dist.ops.indexing import Gather
 from fuser_dist.plan.buffers import Place
 
-_LEAST_SIZE = 1 << 20  # elements
-_SHORTEST_ROW = 64  # a warp that has several shorter rows uses its sectors well enough
-_SHORTEST_AXIS = 8
+_LEAST_SIZE = 7936  # elements for each multiprocessor
+_SHORTEST_SORTED = 64  # a warp that has several shorter rows uses its sectors well enough
+_SHORTEST_AXIS = 4
+_SHORTEST_LINE = 1024  # blocks that run at once cover the whole of a shorter one
+_CACHED = 128 << 10  # bytes for each multiprocessor that stay in the L2 cache in any order
+
+Places = Mapping[Tensor, Place]
 
 
 @dataclass(frozen=True)
@@ -32,19 +40,64 @@ class Turned(KernelEnd):
         return Layout.dense(shape, sorted(range(len(shape)), key=lambda i: i == self.axis))
 
 
-def turn_operands(arrangement: Arrangement, work: Sequence[Segment | Node]) -> Fusion | None:
-    """The program that was arranged, with those copies. None if it needs none."""
-    wanted: dict[tuple[Node | None, Tensor], int] = {
-        (node, tensor): axis
-        for segment in work
-        if isinstance(segment, Segment) and _holds_rows(segment)
-        for node, tensor, axis in _crossed_reads(segment, arrangement.places)
+def end_look_ups(
+    arrangement: Arrangement, work: Sequence[Segment | Node], target: Target
+) -> Fusion | None:
+    """The program that was arranged, with a kernel of its own for each look-up within lines of
+    memory whose reader walks across those lines. None if it has none."""
+    ended = {
+        node.outputs[0]
+        for segment in _with_rows(work, target)
+        for node in _scattered_look_ups(segment, arrangement.places, target)
     }
-    if not wanted:
+    return _parted(arrangement, ended, {})
+
+
+def turn_operands(
+    arrangement: Arrangement, work: Sequence[Segment | Node], target: Target
+) -> Fusion | None:
+    """The program that was arranged, with a transposing kernel beside each one that would read in
+    another order than it writes. None if it needs none. A lone scan turns its own tiles."""
+    ended: set[Tensor] = set()
+    turned: dict[tuple[Node | None, Tensor], int] = {}
+    for segment in _with_rows(work, target):
+        shortest = _SHORTEST_SORTED if segment.scheduler == "greedy" else SHORT_CROSSED + 1
+        first = next((t for t in segment.outputs if t.size == segment.frame.size), None)
+        if first is None or segment.frame.columns < shortest or scan.takes(segment):
+            continue
+        crossed = {
+            (node, tensor): axis
+            for node, tensor, axis in _reads(segment, first, _fastest(first, arrangement.places))
+            if tensor in segment.inputs and _fastest(tensor, arrangement.places) not in (None, axis)
+        }
+        if crossed and (last := _last_before_turning(segment, first)):
+            ended.add(last)
+        else:
+            turned.update(crossed.items())
+    return _parted(arrangement, ended, turned)
+
+
+def _last_before_turning(segment: Segment, first: Tensor) -> Tensor | None:
+    """Where the kernel can end, so that a part which it needs anyway does the transposing."""
+    if segment.scheduler == "reduction":
+        return first
+    levels = segment.frame.levels
+    if segment.scheduler == "normalization" and set(levels[:-1]) == {Level.ROW}:
+        return segment.roots[-2].outputs[0] if levels[-1] is Level.ELEMENT else None
+    return None
+
+
+def _parted(
+    arrangement: Arrangement,
+    ended: Collection[Tensor],
+    turned: Mapping[tuple[Node | None, Tensor], int],
+) -> Fusion | None:
+    """`turned` has the contiguous axis with which a node should find an operand."""
+    if not ended and not turned:
         return None
     copies: dict[tuple[Tensor, int], Tensor] = {}
 
-    def turned(tensor: Tensor, axis: int) -> Tensor:
+    def copy_of(tensor: Tensor, axis: int) -> Tensor:
         if (tensor, axis) not in copies:
             # The copy must not join the kernel that makes its operand, or that would write across.
             is_generated = tensor.node is not None and tensor.node.op.kind not in BARRIERS
@@ -54,57 +107,65 @@ def turn_operands(arrangement: Arrangement, work: Sequence[Segment | Node]) -> F
 
     def visit(node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
         reader = arrangement.new[node.outputs[0]].node if node.outputs else None
-        axes = [wanted.get((reader, arrangement.new[tensor])) for tensor in node.inputs]
+        axes = [turned.get((reader, arrangement.new[tensor])) for tensor in node.inputs]
         pairs = zip(inputs, axes, strict=True)
-        operands = [tensor if axis is None else turned(tensor, axis) for tensor, axis in pairs]
-        return current_builder().copy(node, operands)
+        operands = [tensor if axis is None else copy_of(tensor, axis) for tensor, axis in pairs]
+        results = zip(node.outputs, current_builder().copy(node, operands), strict=True)
+        return [emit(KernelEnd(), t) if arrangement.new[old] in ended else t for old, t in results]
 
     return rewrite(arrangement.old, visit)
 
 
-def _holds_rows(segment: Segment) -> bool:
-    return (
-        segment.scheduler in ("greedy", "normalization")
-        and segment.frame.size >= _LEAST_SIZE
-        and segment.frame.columns >= _SHORTEST_ROW
-        and not any(node.op.hand_schedule for node in segment.roots)
-    )
+def _with_rows(work: Sequence[Segment | Node], target: Target) -> Iterator[Segment]:
+    for segment in work:
+        if (
+            isinstance(segment, Segment)
+            and segment.scheduler in ("greedy", "normalization", "reduction")
+            and segment.frame.size >= _LEAST_SIZE * target.multiprocessors
+            and not any(node.op.hand_schedule or node.op.scatters for node in segment.roots)
+        ):
+            yield segment
 
 
-def _fastest(tensor: Tensor, places: Mapping[Tensor, Place]) -> int | None:
+def _fastest(tensor: Tensor, places: Places) -> int | None:
     """The contiguous axis, if it is long enough to matter."""
     layout = places[tensor].layout if tensor in places else Layout.dense(tensor.shape)
-    axes = enumerate(zip(layout.shape, layout.strides, strict=True))
-    return next((i for i, (n, step) in axes if abs(step) == 1 and n >= _SHORTEST_AXIS), None)
+    axis = layout.contiguous_axis
+    return axis if axis is not None and layout.shape[axis] >= _SHORTEST_AXIS else None
 
 
-def _crossed_reads(
-    segment: Segment, places: Mapping[Tensor, Place]
-) -> Iterator[tuple[Node, Tensor, int]]:
-    """Follows the first output's contiguous axis back to the inputs that have another. It gives
-    each with a node that reads it, and with that axis."""
-    first = next((t for t in segment.outputs if t.size == segment.frame.size), None)
-    if first is None or (start := _fastest(first, places)) is None:
-        return
-    axes = {first: start}
+def _reads(segment: Segment, start: Tensor, axis: int | None) -> Iterator[tuple[Node, Tensor, int]]:
+    """Follows an axis of `start` back through the segment. It gives the nodes on the way, each
+    with an operand that is about as large as its result, and with that operand's axis."""
+    axes = {start: axis}
     for node in reversed(segment.nodes):
         axis = next((axes[tensor] for tensor in node.outputs if tensor in axes), None)
         if axis is None:
             continue
-        if order := node.op.permutation:
-            operands, axis = list(node.inputs), order[axis]
-        else:
-            operands = _in_step(node)
-        for tensor in operands:
-            axes.setdefault(tensor, axis)
-            if tensor in segment.inputs and _fastest(tensor, places) not in (None, axis):
+        axis = order[axis] if (order := node.op.permutation) else axis
+        for tensor in node.inputs:
+            if has_axes_of(node, tensor):
+                axes.setdefault(tensor, axis)
                 yield node, tensor, axis
 
 
-def _in_step(node: Node) -> list[Tensor]:
-    """The operands that have the result's axes."""
-    result = node.outputs[0]
-    has_rows = node.op.kind is Kind.CONSTRAINED and not node.op.scatters
-    pairs = zip(node.inputs, operand_patterns(node.rule), strict=True)
-    full = everywhere(result.size)
-    return [t for t, own in pairs if t.shape == result.shape and (has_rows or own == full)]
+def _scattered_look_ups(segment: Segment, places: Places, target: Target) -> Iterator[Node]:
+    """In `sum(x[:, ids], 0)`, a block would take a few elements of each line of `x`, and the rest
+    of their sectors would have left the cache before other blocks come for it."""
+    cached = _CACHED * target.multiprocessors
+    for root in segment.roots:
+        along = root.op.iteration(root)[1]
+        if root.op.kind is Kind.POINTWISE or len(along) != 1:
+            continue
+        for node, table, axis in _reads(segment, root.inputs[0], along[0]):
+            op = node.op
+            if not isinstance(op, Gather) or table is not node.inputs[0] or axis == op.axis:
+                continue
+            sources = [(t, own) for _, t, own in _reads(segment, table, op.axis)] + [
+                (table, op.axis)
+            ]
+            if min(t.shape[op.axis] for t in node.inputs) >= _SHORTEST_LINE and any(
+                t in segment.inputs and t.nbytes > cached and _fastest(t, places) == own
+                for t, own in sources
+            ):
+                yield node
