@@ -87,6 +87,20 @@ def test_scatter_add(shape, index_shape):
     assert schedulers(check(f, oracle, normal(*shape), index, values)) == ["greedy"]
 
 
+@pytest.mark.parametrize(("length", "k", "width"), [(16, 3, 4), (24, 8, 4), (26, 4, 2), (21, 4, 1)])
+def test_a_sort_moves_vectors_in_the_rows_that_they_divide(length, k, width):
+    def oracle(x):
+        top = -np.sort(-x)[:, :k]
+        return top - top.sum(1, keepdims=True)
+
+    def f(x):
+        top = ops.topk(x, k)[0]
+        return top - ops.sum(top, 1, keepdims=True)
+
+    (kernel,) = check(f, oracle, normal(20_001, length))
+    assert kernel.vector_width == width
+
+
 def kinds(kernel):
     return [axis.parallel_type.value for axis in kernel.launch.loop_domain]
 
@@ -94,7 +108,7 @@ def kinds(kernel):
 @pytest.mark.parametrize(
     ("op", "columns"),
     [
-        (ops.argsort, [("Group", 8), ("TIDx", 256)]),
+        (ops.argsort, [("Group", 2), ("TIDx", 256), ("Vectorize", 4)]),
         (
             ops.cumulative_sum,
             [("Serial", 1), ("TIDx", 4), ("Group", 4), ("TIDx", 32), ("Vectorize", 4)],

@@ -9,7 +9,7 @@ from collections import defaultdict
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from fuser_dist.codegen.acceptance import Refusal
-from fuser_dist.codegen.indexer import Store
+from fuser_dist.codegen.indexer import Indexer, Store
 from fuser_dist.codegen.launch import Code
 from fuser_dist.codegen.loop_nest import BLOCKS, THREADS, LoopNest
 from fuser_dist.codegen.loops import Loops, text
@@ -17,22 +17,22 @@ from fuser_dist.codegen.printer import Printer
 from fuser_dist.codegen.problem import Problem, element_at
 from fuser_dist.codegen.schedulers.radix import counters, order_type
 from fuser_dist.codegen.schedulers.totals import Total, combine_along_x
-from fuser_dist.codegen.sweep import Statement, Work, ceil_div, do_lanes, power_of_two
+from fuser_dist.codegen.sweep import Statement, Work, ceil_div, do_lanes, power_of_two, widest
 from fuser_dist.codegen.values import Value, identity_literal, value_type
 from fuser_dist.ir.dtypes import INT32, DType, compute_dtype
 from fuser_dist.ir.index import ZERO, Index, unflatten
 from fuser_dist.ir.nodes import Kind, Node, Tensor
-from fuser_dist.ir.recipes import Recipe
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
 ITEMS = 8  # of one thread, until a block is full
 BLOCK = 128  # threads, where several rows share a block
 MOST_THREADS = 1024
+WIDEST = 8
 FEW = 64  # values that are sorted by counting, as in sort.cuh
 
 
 def schedule(problem: Problem) -> LoopNest:
-    """Rows become [BIDx, TIDy], and the longest of them [Serial, Group, TIDx]."""
+    """Rows become [BIDx, TIDy], and the longest of them [Serial, Group, TIDx, Vectorize]."""
     segment = problem.segment
     swept = [t for node in segment.roots if node.op.kind is not Kind.POINTWISE for t in node.inputs]
     tensors = swept + [t for node in segment.roots for t in node.outputs]
@@ -41,16 +41,25 @@ def schedule(problem: Problem) -> LoopNest:
     if longest <= FEW:  # rows share a warp, as far as they are enough to fill the device
         filling = 512 * problem.target.multiprocessors // segment.frame.rows
         threads = min(power_of_two(max(ceil_div(longest, ITEMS), min(filling, longest))), 32)
-    nest = LoopNest.over(segment, row=segment.frame.rows, column=longest)
-    rows, columns = nest.axes
-    nest.open.add(rows)
-    nest.uninlinable.add(columns)
-    nest.tile(rows, P.BIDx, *[(BLOCK // threads, P.TIDy)] * (threads <= 32))
-    if longest <= ITEMS * threads:
-        nest.tile(columns, P.Group, (threads, P.TIDx))
-    else:
-        nest.tile(columns, P.Serial, (4, P.Group), (threads, P.TIDx))
-    return nest
+
+    def attempt(width: int) -> tuple[Indexer, LoopNest]:
+        nest = LoopNest.over(segment, row=segment.frame.rows, column=longest)
+        rows, columns = nest.axes
+        nest.open.add(rows)
+        nest.uninlinable.add(columns)
+        nest.tile(rows, P.BIDx, *[(BLOCK // threads, P.TIDy)] * (threads <= 32))
+        inner = (threads, P.TIDx), *[(width, P.Vectorize)] * (width > 1)
+        if longest <= ITEMS * threads:
+            nest.tile(columns, P.Group, *inner)
+        else:
+            nest.tile(columns, P.Serial, (4, P.Group), *inner)
+        return _Kernel(problem, nest).indexer, nest
+
+    def fits(width: int) -> bool:
+        """Whether vectors leave at least half of the threads with work."""
+        return longest % width == 0 and width * threads < 2 * longest and width <= WIDEST
+
+    return widest(attempt, segment.frame.rows * longest, fits)[1]
 
 
 def lower(problem: Problem, nest: LoopNest) -> Code:
@@ -74,14 +83,26 @@ class _Kernel:
         self.sweeps: dict[int, dict[int, tuple[list[Store], list[Statement]]]] = defaultdict(dict)
         self.totals: dict[int, list[Total]] = defaultdict(list)
         self.routines: dict[int, list[str]] = defaultdict(list)
+        for node in problem.segment.roots:
+            if node.op.kind is Kind.POINTWISE:
+                self._define(node.outputs[0])
+                continue
+            operand = self.indexer.read(node.inputs[0], self._index(node.inputs[0]))
+            (self._reduction if node.op.kind is Kind.REDUCTION else self._whole_axis)(node, operand)
 
     def _column(self, tensor: Tensor) -> Index:
-        """Rows of each length are scheduled alike. Each has its own role, so they share no load."""
-        length, nest = tensor.size // self.frame.rows, self.nest
+        """Rows of each length are scheduled alike, with vectors if those divide them. Each has its
+        own role, so they share no load. The indexer gets the width of this tensor's."""
+        length = tensor.size // self.frame.rows
         if length not in self.columns:
-            own = Recipe.of(nest.domains).replay([1] * (nest.start + 1) + [length])
-            roles = ["unused"] * (nest.start + 1) + [f"column{length}"]
-            self.columns[length] = Loops(LoopNest(own, roles), self.indexer, "column_")
+            own = LoopNest.over(None, **{f"column{length}": length})
+            rest, *pieces = self.nest.leaves(role="column")
+            pieces = pieces[:-1] if length % self.nest.width else pieces
+            own.tile(
+                own.axes[0], rest.parallel_type, *((a.extent, a.parallel_type) for a in pieces)
+            )
+            self.columns[length] = Loops(own, self.indexer, "column_")
+        self.indexer.width = self.columns[length].nest.width
         return self.columns[length].flat_index(f"column{length}") if length > 1 else ZERO
 
     def _index(self, tensor: Tensor) -> tuple[Index, ...]:
@@ -162,12 +183,6 @@ class _Kernel:
 
     def code(self) -> Code:
         out, nest, loops = self.out, self.nest, self.loops
-        for node in self.problem.segment.roots:
-            if node.op.kind is Kind.POINTWISE:
-                self._define(node.outputs[0])
-                continue
-            operand = self.indexer.read(node.inputs[0], self._index(node.inputs[0]))
-            (self._reduction if node.op.kind is Kind.REDUCTION else self._whole_axis)(node, operand)
         steps = nest.sequential("row", inlined=True)
         out.line("const int turn = 0;")
         with ExitStack() as scopes:
@@ -188,6 +203,7 @@ class _Kernel:
             out.line(*total.start(math.prod(axis.extent for axis in self.held)))
         for length, (stores, statements) in self.sweeps[stage].items():
             loops, role = self.columns[length], f"column{length}"
+            self.indexer.width = loops.nest.width
             with (
                 self._each_row(),
                 loops.repeat(out, loops.nest.sequential(role)),
