@@ -100,6 +100,7 @@ def measure(program: Program, sides: Sides, options: argparse.Namespace) -> dict
     row: dict[str, Any] = {"program": str(program), "bytes": inputs[0].nbytes, "ms": {}}
     if row["bytes"] <= options.check_mb << 20:
         row |= check(program, inputs, runs["ours"])
+        release_memory()  # neither library can take back what the other's pool holds
     for name, run in runs.items() if options.runs else ():
         first = fuser.benchmark(run, 1, 1).max_of_min_ms
         count = min(options.runs, int(TIMED_MS / first))
