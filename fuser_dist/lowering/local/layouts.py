@@ -41,7 +41,7 @@ class Arrangement(Rewriter):
         self.in_parts: set[Node] = set()
         self.places: dict[Tensor, Place] = {}
         self._tenants: dict[Buffer, list[Tensor]] = {}  # the tensors that lie in each buffer
-        self._copies: dict[Tensor, Tensor] = {}
+        self._copies: dict[Tensor, list[Tensor]] = {}
         for i, (tensor, layout) in enumerate(zip(fusion.inputs, inputs, strict=True)):
             buffer = Buffer(Role.INPUT, tensor.nbytes, slot=i)
             self._settle(tensor, Place(buffer, layout, tensor.dtype))
@@ -117,10 +117,7 @@ class Arrangement(Rewriter):
     def _request(self, tensor: Tensor, place: Place, nested: int = 0) -> _Request | None:
         """None if `tensor` cannot lie at `place` without a copy. It changes nothing yet."""
         base, views = self._base(tensor)
-        layout: Layout | None = place.layout
-        for view in reversed(views):
-            layout = layout and view.op.unview(layout, view.inputs[0].shape)
-        node = base.node
+        layout, node = _back_through(views, place.layout), base.node
         if layout is None or node is None:
             return None
         place = place._replace(layout=layout)
@@ -196,8 +193,14 @@ class Arrangement(Rewriter):
         place = self.place_of(tensor)
         if place and suits(place.layout):
             return tensor
-        key = self._copies.get(tensor) or self._copy(tensor, dense)
-        return self._copies.setdefault(tensor, key)
+        for copy in self._copies.setdefault(tensor, []):
+            if suits(self.places[copy].layout):
+                return copy
+        source = (self.places.get(base) or self._default_place(base)).layout
+        turned = _turned_like(tensor, views, source)
+        place = Place.new(turned, tensor.dtype) if turned and suits(turned) else dense
+        self._copies[tensor].append(self._copy(tensor, place))
+        return self._copies[tensor][-1]
 
     def _result(self, tensor: Tensor, layout: Layout | None) -> Tensor:
         if tensor.node:
@@ -218,6 +221,28 @@ class Arrangement(Rewriter):
             return self._at(tensor, wanted)
         buffer.role = Role.RESULT
         return tensor
+
+
+def _turned_like(tensor: Tensor, views: Sequence[Node], source: Layout) -> Layout | None:
+    """The layout with the last two axes swapped, if a copy to it keeps the source's fastest axis
+    and has aligned rows. A GEMM takes it as well, and the copy then transposes nothing."""
+    shape, count = tensor.shape, len(tensor.shape)
+    if count < 2 or min(shape[-2:]) < 2 or shape[-2] * tensor.dtype.itemsize % _ALIGNMENT:
+        return None
+    turned = Layout.dense(shape, (*range(count - 2), count - 1, count - 2))
+    rest = list(views)  # from the first that strides cannot say
+    while rest and (viewed := rest[0].op.view(source)):
+        source, rest = viewed, rest[1:]
+    wanted = _back_through(rest, turned)
+    steps = zip(source.shape, source.strides, wanted.strides, strict=True) if wanted else ()
+    return turned if any(n > 1 and a == b == 1 for n, a, b in steps) else None
+
+
+def _back_through(views: Sequence[Node], layout: Layout) -> Layout | None:
+    result: Layout | None = layout
+    for view in reversed(views):
+        result = result and view.op.unview(result, view.inputs[0].shape)
+    return result
 
 
 def _through(views: Sequence[Node], layout: Layout) -> Layout | None:

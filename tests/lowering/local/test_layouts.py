@@ -39,3 +39,16 @@ def test_concatenations(name):
     assert_matches(f(A, B), program(np, A, B))
     if kernels:
         assert [kernel.scheduler for kernel in f.plan(A, B).kernels] == ["matmul"] * kernels
+
+
+@pytest.mark.parametrize(("width", "is_turned"), [(8, True), (7, False)])
+def test_the_copy_of_a_products_operand_transposes_only_to_align_its_rows(width, is_turned):
+    def program(m, g, x):
+        return m.einsum("bto,bti->oi", g[:, 1:], x)
+
+    rng = np.random.default_rng(0)
+    g, x = rng.normal(size=(4, 5, width)), rng.normal(size=(4, 4, 6))
+    f = fuser.jit(lambda g, x: program(ops, g, x))
+    assert_matches(f(g, x), program(np, g, x))
+    copy, _ = f.plan(g, x, backend="cuda").kernels
+    assert copy.writes[0].layout.strides[1:] == ((1, width) if is_turned else (16, 1))
