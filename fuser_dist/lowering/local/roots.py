@@ -66,16 +66,8 @@ def find_roots(
     contiguous = {tensor: place.layout.contiguous_axis for tensor, place in places.items()}
     for node in filter(is_generated, fusion.nodes):
         result, own = node.outputs[0], _expression(node, inline)
-        axis = next(
-            (
-                a
-                for t in node.inputs
-                if (a := contiguous.get(t)) is not None and has_axes_of(node, t)
-            ),
-            None,
-        )
-        if axis is not None:
-            contiguous.setdefault(result, p.index(axis) if (p := node.op.permutation) else axis)
+        axis = _contiguous_axis(node, contiguous)
+        contiguous.setdefault(result, axis)
         is_root = result in places or role(node) is Role.ROOT or own.is_too_large
         is_root |= _narrows_a_scan(node)
         if not is_root and own.cost and node.op.kind is Kind.POINTWISE:
@@ -88,6 +80,14 @@ def find_roots(
         else:
             inline[result] = own
     return roots
+
+
+def _contiguous_axis(node: Node, known: Mapping[Tensor, int | None]) -> int | None:
+    """The result's axis along which its operands lie in memory, as far as that is known."""
+    for tensor in node.inputs:
+        if (axis := known.get(tensor)) is not None and has_axes_of(node, tensor):
+            return order.index(axis) if (order := node.op.permutation) else axis
+    return None
 
 
 def has_axes_of(node: Node, operand: Tensor) -> bool:
