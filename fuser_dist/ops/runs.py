@@ -18,6 +18,7 @@ from fuser_dist.ir.factors import Dim, Factor, Rule, Shape, broadcast_dims, dims
 from fuser_dist.ir.index import ZERO, Index
 from fuser_dist.ir.nodes import Kind, Node, Op, Reader, Tensor, Type
 from fuser_dist.ops.arguments import replaced
+from fuser_dist.ops.boundary import end_kernel
 from fuser_dist.ops.elementwise import where
 from fuser_dist.ops.indexing import Scatter, gather
 from fuser_dist.ops.pointwise import Broadcasting, astype, broadcast_index
@@ -178,6 +179,8 @@ def _by_sorting(op: Scatter, index: TensorView, values: TensorView) -> TensorVie
     keys, picks = apply_all(Sort(1, False, length), keys)
 
     edges = pad_axis(narrow(keys, 1, 1, length) != narrow(keys, 1, 0, length - 1), 1, 1, 1, True)
+    if count * length < values.size:  # the scan would hold four keys in registers for each value
+        edges = end_kernel(edges)
     starts, ends = (spread(narrow(edges, 1, first, first + length)) for first in (0, 1))
     in_order = gather(reshape(permute_dims(values, order), shape), spread(picks), 2)
     totals = apply(RunTotals(2, op.combine), in_order, starts, ends)

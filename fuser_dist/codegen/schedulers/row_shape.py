@@ -142,7 +142,8 @@ def _with_sums(rows: Rows, target: Target) -> RowShape:
             across, items = max(1, 256 // along), ceil_div(columns, along)
             nbytes = along * across * items * (rows.held + (stages - 1) * rows.loaded) + 16384
             fitting = 1 if hold is None else target.shared_bytes // nbytes
-            resident = max(1, min(fitting, MOST_THREADS // (along * across)))
+            threads = MOST_THREADS * (1 + (items * rows.loaded <= 16))  # more, if each loads little
+            resident = max(1, min(fitting, threads // (along * across)))
             shape = RowShape(along, across, items, hold, parts, parts > 1, False, stages, resident)
             if fitting and items * rows.width * rows.sums <= SUMS_PER_THREAD:
                 return shape
@@ -213,7 +214,9 @@ def _outer_held(rows: Rows, target: Target) -> RowShape | None:
 
 def _outer(rows: Rows, target: Target) -> RowShape:
     items = min(max(_items_in_flight(rows), 4), rows.columns)
-    if rows.columns <= 4 * items or rows.rows >= 1024 * target.multiprocessors:
+    # A thread has a short row to itself, unless it would take several steps on an idle device.
+    is_short = rows.columns <= items * (4 if rows.rows >= 256 * target.multiprocessors else 2)
+    if is_short or rows.rows >= 1024 * target.multiprocessors:
         across = min(256, ceil_div(rows.rows, 32) * 32)
         return RowShape(1, across, items, None, streams=True)
     # If narrow blocks fill the device, none need share a row, which saves the second kernel.

@@ -4,6 +4,7 @@ If the rows are too few to fill the device, each is cut into parts. A first kern
 parts' totals, a second scans those, and the third starts each part from what lies before it.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -67,6 +68,8 @@ def schedule(problem: Problem) -> LoopNest:
     is_crossed = frame.rows > 1 and reads_other_way(plain, frame.size, outer)
     is_crossed &= not outer or frame.columns > SHORT  # a warp's short rows lie in few cache lines
     extent = frame.rows if outer else frame.columns
+    if outer and is_crossed:  # each lane holds its own items, and more would not fit in registers
+        extent = math.gcd(extent, 4)
     return widest(lambda w: probe(outer, w, is_crossed), frame.size, lambda w: extent % w == 0)[1]
 
 
@@ -129,6 +132,8 @@ def _nest(
     else:
         nest.tile(columns, P.Serial, *tile)
     nest.move_last(*nest.leaves(P.Vectorize))
+    if outer and _scan_of(problem).inputs[1:]:  # with runs, one block would take all registers
+        nest.resident = 2 * BLOCK // max(along * across, BLOCK)
     is_one_tile = parts == steps == 1
     nest.uninlinable.update([columns] if is_one_tile else nest.leaves(P.Group))
     return nest
