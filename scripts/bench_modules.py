@@ -125,10 +125,7 @@ def release_memory(model, given):
     model.zero_grad()
     gc.collect()
     if given.device == "cuda":
-        import cupy
-
         torch.cuda.empty_cache()
-        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def print_kernels(run, runs=5):

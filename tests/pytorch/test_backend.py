@@ -1,6 +1,7 @@
 """`torch.compile(backend="fuser_dist")` against eager mode."""
 
 import copy
+import gc
 import logging
 import re
 import warnings
@@ -214,6 +215,8 @@ def test_training_steps_replay_cuda_graphs(monkeypatch):
     model, given = build("bert")
     twin, direct = compiled(model), []
     for step in range(12):
+        if step == 1:
+            gc.collect()  # or what earlier tests left could move the addresses at any time
         if step == 8:
             monkeypatch.setattr(Graphs, "ran_directly", lambda own, key: direct.append(key))
         model.zero_grad()
