@@ -27,7 +27,6 @@ from fuser_dist.mesh.parallel_type import ParallelType as P
 ITEMS = 8  # of one thread, until a block is full
 BLOCK = 128  # threads, where several rows share a block
 MOST_THREADS = 1024
-WIDEST = 8
 FEW = 64  # values that are sorted by counting, as in sort.cuh
 
 
@@ -57,7 +56,7 @@ def schedule(problem: Problem) -> LoopNest:
 
     def fits(width: int) -> bool:
         """Whether vectors leave at least half of the threads with work."""
-        return longest % width == 0 and width * threads < 2 * longest and width <= WIDEST
+        return longest % width == 0 and width * threads < 2 * longest and width <= ITEMS
 
     return widest(attempt, segment.frame.rows * longest, fits)[1]
 

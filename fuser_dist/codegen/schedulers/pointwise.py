@@ -33,9 +33,7 @@ MOST_ITEMS = 8
 MOST_LOOK_UPS = 4  # of single elements. More take so many registers that fewer blocks run.
 MOST_UNROLLED = 4096  # instructions of one thread, by the ops' costs
 MOST_SHIFTS = 6  # reads that count as one, since each still takes a register
-LEAST_STORED = 4  # bytes. For wider stores than that, loads go lane by lane
-GATHERED_BYTES = 16
-GATHERED_ITEMS = 1
+LEAST_STORED = 4  # bytes. Rather than store less at a time, a kernel loads lane by lane
 ROLE = "item"
 
 
@@ -64,12 +62,10 @@ def schedule(problem: Problem) -> LoopNest:
     fills_device = size >= MOST_ITEMS * THREADS * problem.target.multiprocessors
     itemsize = problem.segment.outputs[0].dtype.itemsize
     if fills_device and nest.width * itemsize < LEAST_STORED and _may_gather(work):
-        fits = min(size, most, GATHERED_BYTES // itemsize, MOST_ITEMS)
-        _, (wide, vectors_of_wide, *_) = widest(
-            partial(attempt, gathers_lanes=True), size, fits.__ge__
-        )
+        gathering = partial(attempt, gathers_lanes=True)
+        wide, its_vectors, *_ = widest(gathering, size, lambda w: w <= min(most, MOST_ITEMS))[1]
         if wide.width > nest.width:
-            wide.tile(vectors_of_wide, P.BIDx, (GATHERED_ITEMS, P.Group), (THREADS, P.TIDx))
+            wide.tile(its_vectors, P.BIDx, (1, P.Group), (THREADS, P.TIDx))
             wide.hold_last_groups()
             return wide
     loaded = sum(load.packed.nbytes for load in loads if load.packed)
