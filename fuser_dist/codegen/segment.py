@@ -20,9 +20,8 @@ class Root(NamedTuple):
     node: Node
     inlined: tuple[Node, ...]
     reads: Mapping[Tensor, frozenset[Pattern | None]]
-    reads_across: bool = (
-        False  # whether a reduction's operand is contiguous on an axis that it keeps
-    )
+    # Whether a reduction's operand is contiguous on an axis that it keeps.
+    reads_across: bool = False
 
     @property
     def size(self) -> int:

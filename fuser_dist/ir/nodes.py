@@ -259,6 +259,16 @@ class Op:
         return False
 
     @property
+    def is_total(self) -> bool:
+        """Whether its result is the sum of its operand over whole axes."""
+        return False
+
+    @property
+    def indexed_axis(self) -> int | None:
+        """If its second operand has positions in its first, axis for axis: the axis of those."""
+        return None
+
+    @property
     def permutation(self) -> tuple[int, ...] | None:
         """If it only reorders axes: the operand's axis for each axis of the result."""
         return None

@@ -85,6 +85,10 @@ class Gather(Op):
     def cost(self) -> int:
         return 4
 
+    @property
+    def indexed_axis(self) -> int:
+        return self.axis
+
     def _shape(self, x: Shape, index: Shape) -> Shape:
         return broadcast_shapes([replaced(x, self.axis, 1), index], "take_along_axis")
 

@@ -47,6 +47,10 @@ class Reduce(Op):
     combine: str
     axes: tuple[int, ...]
 
+    @property
+    def is_total(self) -> bool:
+        return self.combine == "sum"
+
     def infer(self, *inputs: Tensor) -> Sequence[Type]:
         shape = tuple(1 if i in self.axes else n for i, n in enumerate(inputs[0].shape))
         return [(shape, inputs[0].dtype)]

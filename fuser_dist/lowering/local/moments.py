@@ -14,7 +14,6 @@ from fuser_dist.ir.fusion import Fusion, Rewriter
 from fuser_dist.ir.nodes import Node, Op, Tensor
 from fuser_dist.ir.target import Target
 from fuser_dist.lowering.local.layouts import Arrangement
-from fuser_dist.ops.reduction import Reduce
 from fuser_dist.ops.tensor_view import TensorView, apply
 
 _LEAST_SIZE = 1 << 15  # elements for each multiprocessor, in a kernel that has both sums already
@@ -65,7 +64,7 @@ def _variances(fusion: Fusion) -> Iterator[tuple[Node, Node, Tensor]]:
     """The float32 sum of some `x`, a later one of `(x - m)**2` over the same axes, and that `m`."""
     sums: dict[tuple[Tensor, Op], Node] = {}
     for node in fusion.nodes:
-        if not isinstance(node.op, Reduce) or node.op.combine != "sum":
+        if not node.op.is_total:
             continue
         (terms,), (result,) = node.inputs, node.outputs
         sums[terms, node.op] = node

@@ -18,7 +18,6 @@ from fuser_dist.ir.target import Target
 from fuser_dist.lowering.local.layouts import BARRIERS, Arrangement
 from fuser_dist.lowering.local.roots import has_axes_of
 from fuser_dist.ops.boundary import KernelEnd
-from fuser_dist.ops.indexing import Gather
 from fuser_dist.plan.buffers import Place
 
 _LEAST_SIZE = 7936  # elements for each multiprocessor
@@ -158,13 +157,11 @@ def _scattered_look_ups(segment: Segment, places: Places, target: Target) -> Ite
         if root.op.kind is Kind.POINTWISE or len(along) != 1:
             continue
         for node, table, axis in _reads(segment, root.inputs[0], along[0]):
-            op = node.op
-            if not isinstance(op, Gather) or table is not node.inputs[0] or axis == op.axis:
+            line = node.op.indexed_axis
+            if line is None or table is not node.inputs[0] or axis == line:
                 continue
-            sources = [(t, own) for _, t, own in _reads(segment, table, op.axis)] + [
-                (table, op.axis)
-            ]
-            if min(t.shape[op.axis] for t in node.inputs) >= _SHORTEST_LINE and any(
+            sources = [(table, line), *((t, own) for _, t, own in _reads(segment, table, line))]
+            if min(t.shape[line] for t in node.inputs) >= _SHORTEST_LINE and any(
                 t in segment.inputs and t.nbytes > cached and _fastest(t, places) == own
                 for t, own in sources
             ):
