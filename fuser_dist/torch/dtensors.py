@@ -103,18 +103,28 @@ def _cuts_equal_pieces() -> bool:
     return len(parts[0]) == len(parts[1])
 
 
-def placements_of(array: ShardedArray, device_mesh: Any, plain: bool = False) -> Placements | None:
-    """The placements that say how `array` lies. With `plain`, the nearest without strides."""
-    (mesh, axes), sharding = mesh_of(device_mesh), array.type.sharding
-    options: dict[str, list[Any]] = {axis: [Replicate()] for axis in axes}
-    for dim, (entry, cuts) in enumerate(zip(array.spec, sharding.cuts, strict=True)):
-        for item in filter(None, entry if isinstance(entry, tuple) else [entry]):
-            options[array.mesh.axis(getattr(item, "axis", item))] = [Shard(dim)]
+def plain_placements(array: ShardedArray, device_mesh: Any) -> Placements:
+    """`Shard` of the dimension that each mesh axis cuts, however it cuts it."""
+    dims = {
+        array.mesh.axis(getattr(item, "axis", item)): dim
+        for dim, entry in enumerate(array.spec)
+        for item in filter(None, entry if isinstance(entry, tuple) else [entry])
+    }
+    return tuple(Shard(dims[a]) if a in dims else Replicate() for a in mesh_of(device_mesh)[1])
+
+
+def placements_of(array: ShardedArray, device_mesh: Any) -> Placements | None:
+    """The placements that say how `array` lies, if there are any."""
+    mesh, axes = mesh_of(device_mesh)
+    pairs = zip(axes, plain_placements(array, device_mesh), strict=True)
+    options = {axis: [plain] for axis, plain in pairs}
+    for dim, cuts in enumerate(array.type.sharding.cuts):
         for i, cut in enumerate(cuts):
             factors = {cut.repeat * len(cut.runs), math.prod(outer.size for outer in cuts[:i])}
-            options[cut.axis] += [_StridedShard(dim, split_factor=n) for n in sorted(factors - {1})]
+            strided = [_StridedShard(dim, split_factor=n) for n in sorted(factors - {1})]
+            options.setdefault(cut.axis, []).extend(strided)
     for placements in itertools.product(*(options[axis] for axis in axes)):
-        if plain or _lies_as(array, mesh, axes, placements):
+        if _lies_as(array, mesh, axes, placements):
             return placements
     return None
 
@@ -174,16 +184,16 @@ reshard = Jitted(ops.reshard, ("spec",))
 
 
 def nearest_placements(array: Any, device_mesh: Any) -> Placements:
-    return placements_of(array, device_mesh) or placements_of(array, device_mesh, plain=True) or ()
+    return placements_of(array, device_mesh) or plain_placements(array, device_mesh)
 
 
 def spec_on(device_mesh: Any, placements: Placements, shape: Shape) -> Spec:
     return _spec_of(*mesh_of(device_mesh), placements, shape)
 
 
-def nearest_dtensor(array: ShardedArray, device_mesh: Any, waits: bool = True) -> Any:
+def nearest_dtensor(array: ShardedArray, device_mesh: Any) -> Any:
     """The array as a DTensor, resharded if placements cannot say how it lies."""
-    return placed_as(array, device_mesh, nearest_placements(array, device_mesh), waits)
+    return placed_as(array, device_mesh, nearest_placements(array, device_mesh))
 
 
 def placed_as(

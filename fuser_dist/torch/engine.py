@@ -22,7 +22,7 @@ from fuser_dist import (
 from fuser_dist.errors import is_users, user_line, warn
 from fuser_dist.torch.aten.table import Lacking
 from fuser_dist.torch.captured import Captured, Captures, Placing
-from fuser_dist.torch.dtensors import nearest_dtensor
+from fuser_dist.torch.dtensors import placed_as, plain_placements
 from fuser_dist.torch.generating import with_whole_tensors
 from fuser_dist.torch.layer import summed, whole
 from fuser_dist.torch.objects import take_apart
@@ -96,8 +96,10 @@ class Engine(Placing):
             raise ShardingError(f"inputs[{name!r}]: {error.message}") from None
 
     def result(self, array: ShardedArray, device: Any, waits: bool) -> Any:
+        """Never a `_StridedShard`, on which some of PyTorch's ops give wrong values."""
         if array.type.sharding.cut_axes:
-            return nearest_dtensor(array, self.device_mesh, waits)
+            placements = plain_placements(array, self.device_mesh)
+            return placed_as(array, self.device_mesh, placements, waits)
         return whole(array, self.device, waits)
 
     def write(self, tensor: Any, new: Any) -> None:

@@ -5,7 +5,9 @@ import os
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
+from fuser_dist.torch import from_dtensor
 from tests.support import BACKEND, assert_close
 
 transformers = pytest.importorskip("transformers")
@@ -80,6 +82,9 @@ def build(family, kind=None, options=None, **more):
 
 
 def on_host(tensor):
+    is_strided = any(type(own) is _StridedShard for own in getattr(tensor, "placements", ()))
+    if is_strided and torch.__version__ < (2, 13):  # in 2.11, `full_tensor` raises on most of these
+        return from_dtensor(tensor).gather().astype(float)
     tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     return tensor.detach().cpu().double().numpy()
 

@@ -198,6 +198,22 @@ def test_submodules_can_be_called_and_trained():
     assert_close(on_host(parallel.norm.running_mean), on_host(model.norm.running_mean))
 
 
+@on(2, 4)
+def test_pytorchs_own_ops_are_right_on_a_result_that_was_cut_in_strides():
+    torch.manual_seed(0)
+    model = nn.Linear(6, 24).to(DEVICE, torch.float64)
+    # On 2x2, cutting by "x" before "y" is a stride to DTensor too.
+    mesh, cut = (mesh_of(2), Strided("x", 3, 2)) if SIZE == 2 else (mesh_of(2, 2), ("x", "y"))
+    parallel = parallelize(model, mesh, {"weight": (cut, None)})
+    got, wanted = parallel(batch()), model(batch())
+    for use in (lambda y: y[:, :8], lambda y: y.cumsum(1), lambda y: y.argmax(1)):
+        assert_close(on_host(use(got.detach())), on_host(use(wanted)))
+    for y in (got, wanted):
+        y[:, :8].square().sum().backward()
+    assert_close(on_host(parallel.weight.grad), on_host(model.weight.grad))
+    torch.testing.assert_close(parallel.full_state_dict(), model.state_dict(), check_device=False)
+
+
 @on(1)
 def test_a_misspelt_input_of_a_forward_that_takes_any_name_is_told():
     model, given = build("llama")
