@@ -21,6 +21,7 @@ import torch
 import torch._inductor.config
 from peers import as_torch, wrapped
 from random_cases import FIXED, Program, draw
+from torch._inductor.exc import InductorError
 
 import fuser_dist as fuser
 
@@ -74,7 +75,10 @@ def prepare(program: Program, peers: str) -> Sides:
     if peers != "none":
         sides["eager"] = program.function("theirs")
     if peers == "both":
-        sides["compile"] = torch_compiled(program.function("theirs"), inputs)
+        try:
+            sides["compile"] = torch_compiled(program.function("theirs"), inputs)
+        except InductorError:  # PyTorch 2.11 fails on some long scans
+            print(f"Inductor cannot compile {program}, so its peer is eager mode", flush=True)
     fuser.synchronize()
     return sides
 
@@ -191,8 +195,9 @@ def main() -> None:
         options.json.write_text(json.dumps({"version": REPORT_VERSION, "rows": rows}, indent=1))
     print(torch.cuda.get_device_name())
     if ratios := list(filter(None, map(speedup, rows.values()))):
-        mean = statistics.geometric_mean(ratios)
-        print(f"{len(ratios)} programs: geometric mean {mean:.3f}, least {min(ratios):.3f}")
+        mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+        spread = f"median {median:.3f}, least {min(ratios):.3f}"
+        print(f"{len(ratios)} programs: geometric mean {mean:.3f}, {spread}")
     if any(row.get("wrong") for row in rows.values()):
         raise SystemExit("some results are wrong")
 
