@@ -135,10 +135,11 @@ class Gather(Op):
             return [full(shard.shape, -0.0 if op.partial else 0, whole.dtype).tensor]
         index = _local_index(inputs[1], shard.operand_blocks(0, self.axis), whole.shape[self.axis])
         x, picks = TensorView(inputs[0]), TensorView(index)
-        # Where neighbours look up different places, checking 64-bit indices again for each row
-        # would take longer than the memory does.
+        # A thread that moves less than 16 bytes for each index would spend longer on checking
+        # it than the memory does on the move. Those indices are checked once, beforehand.
         is_shared = math.prod(shard.shape) >= max(_MANY_LOOK_UPS, 16 * picks.size)
-        if is_shared and picks.shape[-1] > 1 and x.shape[self.axis] < 2**31:
+        is_narrow = picks.shape[-1] > 1 or shard.shape[-1] * whole.dtype.itemsize % 16
+        if is_shared and is_narrow and x.shape[self.axis] < 2**31:
             picks = end_kernel(astype(clip(picks, -1, x.shape[self.axis]), INT32))
         return [apply(op, x, picks).tensor]
 

@@ -178,6 +178,14 @@ def test_shared_indices_are_checked_once(monkeypatch):
         jit(lambda x, i: ops.take(x, i, 1))(on_device(x), on_device(index + 1 << 32)).gather()
 
 
+@pytest.mark.parametrize(("columns", "checks"), [(50, [True, False]), (48, [True])])
+def test_indices_of_rows_without_whole_vectors_are_checked_once(monkeypatch, columns, checks):
+    monkeypatch.setattr("fuser_dist.ops.indexing._MANY_LOOK_UPS", 1000)
+    x, index = normal(40, columns), integers(-40, 40, 70)
+    kernels = check(lambda x, i: ops.take(x, i, 0), lambda x, i: x[i], x, index)
+    assert ["checked(" in body(kernel) for kernel in kernels] == checks
+
+
 def test_a_scan_in_half_precision_stores_half_precision():
     x = normal(40, 72, dtype=BF16)
     scan, _ = check(lambda x: x.cumsum(1).sum(0), lambda x: x.cumsum(1).sum(0), x)

@@ -80,12 +80,19 @@ def test_look_ups_and_concatenations_are_transposed_in_tiles(shape, dtype, axis)
     assert schedulers(check(rolled(ops), rolled(np), x)) == ["transpose"]
 
 
-@pytest.mark.parametrize(("axis", "wanted"), [(0, ["pointwise", "reduction"]), (1, ["reduction"])])
-def test_a_look_up_within_lines_is_not_fused_with_a_walk_across_them(axis, wanted, small_is_large):
+@pytest.mark.parametrize(
+    ("axis", "line", "wanted"),
+    [(0, 1100, ["pointwise"]), (1, 1100, []), (1, 1300, ["pointwise"])],
+)
+def test_a_look_up_is_not_fused_with_a_walk_that_loses_its_lines(axis, line, wanted, monkeypatch):
+    monkeypatch.setattr("fuser_dist.lowering.local.turning._LEAST_SIZE", 1)
+    monkeypatch.setattr("fuser_dist.lowering.local.turning._CACHED", 4800)
+
     def f(xp):
         return lambda x, ids: xp.sum(xp.take(x, ids, 1), axis)
 
-    assert schedulers(check(f(ops), f(np), normal(9, 1100), np.arange(1100) ** 2 % 1100)) == wanted
+    kernels = check(f(ops), f(np), normal(160, line), np.arange(line) ** 2 % line)
+    assert [name for name in schedulers(kernels) if name != "reduction"] == wanted
 
 
 @pytest.mark.parametrize("shape", [(400_000, 8), (8, 400_000), (100_000, 5), (5, 100_000)])

@@ -4,6 +4,7 @@ A sort or a normalization has no tile in which to turn its rows. In `softmax(x.T
 one element of each memory sector that it reads, which costs far more than another pass does.
 """
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -43,7 +44,7 @@ def end_look_ups(
     arrangement: Arrangement, work: Sequence[Segment | Node], target: Target
 ) -> Fusion | None:
     """The program that was arranged, with a kernel of its own for each look-up within lines of
-    memory whose reader walks across those lines. None if it has none."""
+    memory whose reader would not keep those lines in the cache. None if it has none."""
     ended = {
         node.outputs[0]
         for segment in _with_rows(work, target)
@@ -150,15 +151,20 @@ def _reads(segment: Segment, start: Tensor, axis: int | None) -> Iterator[tuple[
 
 def _scattered_look_ups(segment: Segment, places: Places, target: Target) -> Iterator[Node]:
     """In `sum(x[:, ids], 0)`, a block would take a few elements of each line of `x`, and the rest
-    of their sectors would have left the cache before other blocks come for it."""
+    of their sectors would have left the cache before other blocks come for it. A walk along the
+    lines fares no better if the lines that all blocks work on at once do not fit in the cache.
+    A normalization spreads a long line over many blocks, so it works on few at once."""
     cached = _CACHED * target.multiprocessors
+    longest = math.inf if segment.scheduler == "normalization" else _CACHED
     for root in segment.roots:
         along = root.op.iteration(root)[1]
         if root.op.kind is Kind.POINTWISE or len(along) != 1:
             continue
         for node, table, axis in _reads(segment, root.inputs[0], along[0]):
             line = node.op.indexed_axis
-            if line is None or table is not node.inputs[0] or axis == line:
+            if line is None or table is not node.inputs[0]:
+                continue
+            if axis == line and table.shape[line] * table.dtype.itemsize <= longest:
                 continue
             sources = [(table, line), *((t, own) for _, t, own in _reads(segment, table, line))]
             if min(t.shape[line] for t in node.inputs) >= _SHORTEST_LINE and any(
