@@ -7,6 +7,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import random
 import re
 import statistics
 from collections.abc import Sequence
@@ -52,34 +53,20 @@ CASES = [
     Case("decoding, unequal of 8k", 32, 8192, mask="padding", extent=8192, decodes=True),
     Case("decoding, one of 32k", 1, 32768, mask="used", extent=30000, decodes=True),
 ]
-# What cuDNN can run too. They show where the planner should leave it.
-PLAIN_CASES = [
-    Case(
-        f"{mask} {batch}x{tokens}, {heads[0]}/{heads[1]} of {size}",
-        batch,
-        tokens,
-        heads,
-        size,
-        mask,
-    )
-    for batch, tokens, heads, size, mask in [
-        (1, 2048, (12, 12), 128, "causal"),
-        (1, 2048, (96, 96), 128, "causal"),
-        (1, 2048, (32, 8), 128, "causal"),
-        (32, 256, (32, 8), 128, "causal"),
-        (4, 4096, (32, 32), 128, "causal"),
-        (1, 8192, (8, 1), 128, "causal"),
-        (1, 16384, (16, 16), 128, "causal"),
-        (1, 32768, (16, 4), 128, "causal"),
-        (8, 1024, (12, 12), 64, "causal"),
-        (4, 2048, (32, 8), 64, "causal"),
-        (1, 8192, (32, 8), 64, "causal"),
-        (2, 4096, (32, 32), 96, "causal"),
-        (2, 4096, (16, 16), 128, "all"),
-        (16, 1024, (32, 8), 128, "all"),
-        (32, 512, (12, 12), 64, "all"),
-    ]
-]
+
+
+def plain_cases(seed: int, count: int = 32) -> list[Case]:
+    """What cuDNN can run too, of 64 to 32k tokens. They test the planner's choice between both."""
+    rng = random.Random(seed)
+    cases: dict[str, Case] = {}
+    while len(cases) < count:
+        tokens = 16 * round(2 ** rng.uniform(2, 11))
+        batch = max(1, round(2 ** rng.uniform(11, 15) / tokens))
+        key_heads, group = rng.choice([(12, 1), (20, 1), (32, 1), (2, 7), (4, 3), (4, 8), (8, 2)])
+        size, mask = rng.choice([32, 64, 64, 96, 128, 128]), rng.choice(["causal", "causal", "all"])
+        name = f"{mask} {batch}x{tokens}, {key_heads * group}/{key_heads} of {size}"
+        cases[name] = Case(name, batch, tokens, (key_heads * group, key_heads), size, mask)
+    return list(cases.values())
 
 
 def work(
@@ -116,18 +103,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
-    parser.add_argument(
-        "--plain", action="store_true", help="generated kernels where cuDNN can run"
-    )
+    parser.add_argument("--plain", type=int, metavar="SEED", help="draw cases that cuDNN can run")
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 10))
     parser.add_argument("--json", type=Path, help="a file for the times")
     options = parser.parse_args()
     options.sides = [side for side in SIDES if side in options.sides]
-    if options.plain:
-        os.environ["FUSER_DIST_ATTENTION"] = "generated"
+    every = CASES
+    if options.plain is not None:
+        every = plain_cases(options.plain)
         options.sides = [side for side in options.sides if side != "flex"]
-    every = PLAIN_CASES if options.plain else CASES
     cases = [case for case in every if re.search(options.only, case.name)]
     if not cases or options.processes < 1:
         parser.error("no case has such a name" if not cases else "--processes must be 1 or more")

@@ -89,12 +89,12 @@ class Case(NamedTuple):
             by_key_head((weights * spared).mT @ g),
         )
 
-    def check(self):
+    def check(self, may_call_cudnn=False):
         arrays, jitted = (*self.arrays(), *self.data), fuser.jit(lambda *own: self.run(*own))
         for sequence, first in enumerate(self.unread):
             arrays[1][sequence, :, first:] = arrays[2][sequence, :, first:] = np.nan
         kernels = jitted.plan(*arrays, backend="cuda").kernels
-        assert not any(kernel.is_library for kernel in kernels)
+        assert may_call_cudnn or not any(kernel.is_library for kernel in kernels)
         for got, wanted in zip(jitted(*map(on_device, arrays)), self.oracle(), strict=False):
             assert_close(got.gather(), wanted, 6e-3 if self.dtype == BF16 else 1.5e-3)
         return kernels
@@ -222,18 +222,35 @@ def test_larger_cases(monkeypatch, name, setting):
 
 
 @pytest.mark.parametrize(
-    ("case", "is_generated"),
+    ("case", "by_cudnn"),
     [
-        (Case(1, 32, 8, 8192, 8192, 128, options=CAUSAL), True),
-        (Case(1, 32, 8, 8192, 8192, 128, options=CAUSAL | {"dropout_p": 0.1}), False),
-        (Case(1, 12, 12, 2048, 2048, 128, options=CAUSAL), False),
-        (Case(1, 12, 12, 2048, 2048, 256), True),
-        (Case(1, 32, 8, 1, 8192, 128), True),
+        (Case(1, 32, 8, 8192, 8192, 128, options=CAUSAL), [False, False]),
+        (Case(1, 32, 8, 8192, 8192, 128, options=CAUSAL | {"dropout_p": 0.1}), [True, True]),
+        (Case(1, 32, 8, 512, 512, 64, options={"dropout_p": 0.1}), [True, True]),
+        (Case(1, 4, 4, 32768, 32768, 128, options=CAUSAL), [False, True]),
+        (Case(16, 12, 12, 512, 512, 64), [True, False]),
+        (Case(2, 16, 16, 4096, 4096, 128), [True, True]),
+        (Case(1, 2, 2, 2048, 2048, 128, options=CAUSAL), [True, True]),
+        (Case(1, 12, 12, 2048, 2048, 256), [False, False]),
+        (Case(1, 32, 8, 1, 8192, 128), [False, False]),
     ],
 )
-def test_forward_and_backward_leave_cudnn_together(monkeypatch, case, is_generated):
-    kernels = kernels_on(monkeypatch, Target(), case)
-    assert {kernel.is_library for kernel in kernels if kernel.call} == {not is_generated}
+def test_forward_and_backward_each_take_the_faster_kernel(monkeypatch, case, by_cudnn):
+    calls = [kernel for kernel in kernels_on(monkeypatch, Target(), case) if kernel.call]
+    assert [calls[0].is_library, calls[-1].is_library] == by_cudnn
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, HALF])
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_generated_pass_goes_with_one_of_cudnn(monkeypatch, is_long, dtype):
+    limits = {"_LEAST_ROWS": 0, "_LONG_CAUSAL": 300, "_SHORT_CAUSAL": 300}
+    for name, limit in limits.items():
+        monkeypatch.setattr(f"fuser_dist.lowering.local.attention.{name}", limit)
+    length = 333 if is_long else 250
+    case = Case(2, 6, 2, length, length, options=CAUSAL, dtype=dtype)
+    calls = [kernel for kernel in case.check(may_call_cudnn=True) if kernel.call]
+    assert [calls[0].is_library, calls[-1].is_library] == [not is_long, is_long]
 
 
 def test_an_unknown_setting_is_an_error(monkeypatch):

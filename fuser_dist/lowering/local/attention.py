@@ -23,8 +23,9 @@ from fuser_dist.ops.attention_op import Attention
 _SETTINGS = ("auto", "generated", "library", "mma")
 _LEAST_ARCH = 80
 _FEW_KEYS = 256  # with more, few queries gain by sharing tiles and by splitting the keys
-_FASTER_LENGTHS = range(1024, 8193)
-_MANY_KEYS = 384  # for each multiprocessor: three waves of backward's tiles
+_LEAST_ROWS = 128  # for each multiprocessor: one tile
+_LONG_CAUSAL = 2048  # keys, from which a generated forward is faster than cuDNN's
+_SHORT, _SHORT_CAUSAL = 1024, 8192  # keys, up to which a generated backward is
 _MOST_ROWS = 2**30  # of all heads together, so that items are numbered in 32 bits
 
 
@@ -91,14 +92,11 @@ def _library_wins(op: Attention, node: Node, form: Form, target: Target) -> bool
         return False
     if form.queries <= FEW_QUERIES:
         return form.keys <= _FEW_KEYS
-    # cuDNN stays but for the kind of case in which a generated kernel was timed to be faster.
-    return not (
-        form.warp_groups
-        and op.causal
-        and not form.has_dropout
-        and form.group > 1
-        and form.key_size == form.value_size == 128
-        and form.queries == form.keys
-        and form.keys in _FASTER_LENGTHS
-        and form.batch * form.key_heads * form.keys >= _MANY_KEYS * target.multiprocessors
-    )
+    rows = form.batch * form.key_heads * form.group * form.queries
+    is_small = rows < _LEAST_ROWS * target.multiprocessors
+    if is_small or form.has_dropout or form.queries != form.keys or not form.warp_groups:
+        return True
+    # Our backward has seven products to cuDNN's five, but no pass that clears or converts sums.
+    if op.is_backward:
+        return form.keys > (_SHORT_CAUSAL if op.causal else _SHORT)
+    return not op.causal or form.keys < _LONG_CAUSAL
