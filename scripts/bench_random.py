@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -32,12 +33,12 @@ FORK = multiprocessing.get_context("fork")  # so that PyTorch is imported once
 GPU = FORK.Lock()
 
 Sides = dict[str, Callable[..., Any]]
-all_compiled: Any  # the workers' barrier
+all_workers: Any  # their barrier
 
 
 def start_worker(barrier: Any) -> None:
-    global all_compiled
-    all_compiled = barrier
+    global all_workers
+    all_workers = barrier
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1
     torch._inductor.config.autotune_local_cache = False
@@ -83,15 +84,16 @@ def prepare(program: Program, peers: str) -> Sides:
     return sides
 
 
-def check(program: Program, inputs: list[torch.Tensor], ours: Callable[[], Any]) -> dict[str, Any]:
+def check(program: Program, ours: Callable[..., Any]) -> dict[str, Any]:
     """Our error against float64. It may pass the tolerance only where eager PyTorch's does too."""
-    theirs = program.function("theirs")
+    set_determinism(program)
+    inputs, theirs = program.inputs(), program.function("theirs")
     wanted = theirs(*[x.double() if x.is_floating_point() else x for x in inputs]).double()
 
     def error_of(got: torch.Tensor) -> float:
         return float((got.double() - wanted).norm() / wanted.norm().clamp(min=1e-300))
 
-    error = error_of(as_torch(ours()))
+    error = error_of(as_torch(ours(*map(wrapped, inputs))))
     is_right = error <= TOLERANCE[program.dtype] or error <= 2 * error_of(theirs(*inputs))
     return {"error": error, "wrong": not is_right}
 
@@ -102,9 +104,6 @@ def measure(program: Program, sides: Sides, options: argparse.Namespace) -> dict
     runs = {name: partial(side, *inputs) for name, side in sides.items()}
     runs["ours"] = partial(sides["ours"], *map(wrapped, inputs))
     row: dict[str, Any] = {"program": str(program), "bytes": inputs[0].nbytes, "ms": {}}
-    if row["bytes"] <= options.check_mb << 20:
-        row |= check(program, inputs, runs["ours"])
-        release_memory()  # neither library can take back what the other's pool holds
     for name, run in runs.items() if options.runs else ():
         first = fuser.benchmark(run, 1, 1).max_of_min_ms
         count = min(options.runs, int(TIMED_MS / first))
@@ -117,26 +116,36 @@ def measure(program: Program, sides: Sides, options: argparse.Namespace) -> dict
 
 
 def release_memory() -> None:
+    """Neither library can take back what the other's pool holds."""
     torch.cuda.empty_cache()
     cupy.get_default_memory_pool().free_all_blocks()
 
 
 def work(options: argparse.Namespace, numbers: list[int]) -> dict[str, dict[str, Any]]:
-    """Compiles beside the other workers. Once all have, each in turn has the GPU to itself."""
+    """Compiles beside the other workers. Once all have, each in turn has the GPU to itself. The
+    checks come last: they free much memory, which slows the kernels that follow."""
     prepared, rows = {}, {}
     try:
         for number in numbers:
             prepared[number] = prepare(program_of(options, number), options.peers)
             release_memory()
-    finally:
-        all_compiled.wait()
-    with GPU, torch.compiler.set_stance("fail_on_recompile"):
-        for number, sides in prepared.items():
-            row = measure(program_of(options, number), sides, options)
-            rows[f"{'fixed' if options.fixed else options.seed}/{number}"] = row
+        all_workers.wait()
+        with GPU, torch.compiler.set_stance("fail_on_recompile"):
+            for number, sides in prepared.items():
+                rows[number] = measure(program_of(options, number), sides, options)
+            release_memory()
+        all_workers.wait()
+    except BaseException:
+        traceback.print_exc()  # the pool may report only the others' broken barrier
+        all_workers.abort()
+        raise
+    with GPU:
+        for number, row in rows.items():
+            if row["bytes"] <= options.check_mb << 20:
+                row |= check(program_of(options, number), prepared[number]["ours"])
+                release_memory()
             print(f"{number:3} {line_of(row)}", flush=True)
-        release_memory()
-    return rows
+    return {f"{'fixed' if options.fixed else options.seed}/{n}": row for n, row in rows.items()}
 
 
 def line_of(row: dict[str, Any]) -> str:
