@@ -264,3 +264,15 @@ def test_a_norm_of_few_long_rows_reads_them_twice():
 
     kernels = check(ops.layer_norm, oracle, normal(2, 900_000, dtype=BF16) + 3)
     assert schedulers(kernels) == ["reduction", "reduction", "pointwise"]
+
+
+@pytest.mark.parametrize("norm", [ops.rms_norm, ops.layer_norm])
+def test_a_norm_is_stored_once_for_a_matrix_times_its_vector(norm):
+    def oracle(x, w, matrix):
+        x = x - x.mean() * (norm is ops.layer_norm)
+        return (x / np.sqrt((x * x).mean()) * w) @ matrix.T
+
+    arrays = normal(1, 256, dtype=BF16), normal(256, dtype=BF16), normal(40, 256, dtype=BF16)
+    kernels = check(lambda x, w, matrix: ops.linear(norm(x, w), matrix), oracle, *arrays)
+    assert schedulers(kernels) == ["normalization", "reduction"]
+    assert sorted(place.nbytes for place in kernels[1].reads) == [256 * 2, 40 * 256 * 2]

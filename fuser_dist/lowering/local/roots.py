@@ -55,6 +55,8 @@ def find_roots(
                 reader = None if result in places else readers.get(result)
                 count, size = uses.get(result, 1), widest.get(result, 0)
                 count *= max(result.size, size) * SMALL_PART > tensor.size
+            elif result and node.op.casts and result.nbytes > tensor.nbytes:
+                size = max(size, widest.get(result, 0))  # a table should have the narrower type
             readers[tensor] = reader if readers.get(tensor, reader) is reader else None
             size = _STRETCH * tensor.size if node.op.rereads else size
             uses[tensor] = uses.get(tensor, 0) + count
@@ -73,7 +75,8 @@ def find_roots(
         if not is_root and own.cost and node.op.kind is Kind.POINTWISE:
             shared = _is_worth_sharing(result, own, uses.get(result, 0), readers.get(result))
             broadcast = widest.get(result, 0) >= _STRETCH * result.size
-            is_root = shared or (broadcast and own.cost > _WORTH_A_TABLE)
+            is_table = own.cost > _WORTH_A_TABLE or _applies_totals(result, own, roots)
+            is_root = shared or (broadcast and is_table)
         if is_root:
             across = node.op.kind is Kind.REDUCTION and axis is not None and result.shape[axis] > 1
             roots[node] = _root(node, inline, order)._replace(reads_across=across)
@@ -131,6 +134,17 @@ def _is_worth_sharing(result: Tensor, own: _Expression, uses: int, reader: Node 
     if reader and reader.op.kind is Kind.POINTWISE:
         return own.cost > max(_WORTH_SHARING, _WORTH_A_KERNEL // (uses - 1))
     return own.cost > _WORTH_SHARING or _reads_more(result, own.leaves)
+
+
+def _applies_totals(result: Tensor, own: _Expression, roots: Mapping[Node, Root]) -> bool:
+    """Whether it is the end of a norm. The kernel that finds the totals can store it too."""
+    totals = [t for t in own.leaves if t.node in roots and t.size * _STRETCH <= result.size]
+    return any(
+        source.node is not None and source.node.op.kind is Kind.REDUCTION
+        for t in totals
+        if t.node is not None
+        for source in (t, *roots[t.node].reads)
+    )
 
 
 def _narrows_a_scan(node: Node) -> bool:
