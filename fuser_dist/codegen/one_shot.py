@@ -22,7 +22,7 @@ _THREADS = 128
 _MOST_BLOCKS = 32  # they wait for each other, so all must find room at once
 _MOST_THREADS = 512  # of a block: each needs registers for the terms of all members
 _MOST_PARCELS = 4  # of one thread
-_PREFETCHERS = 64  # blocks
+_PREFETCHERS = 16  # blocks
 
 
 class OneShot(NamedTuple):

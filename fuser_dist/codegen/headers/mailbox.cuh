@@ -117,15 +117,14 @@ DEVICE void all_reduce(const Peers& peers, const char* source, char* result, int
     if (const int i = exchanges[m] / 2 % SLOT_PARCELS; first == 0 && m != me && i >= parcels)
       send_parcel(slot_in(m, i), exchanges[m], {});
 
-  if (peers.latency_ns) {
-    const float sending = 32e3f * parcels * (MEMBERS - 1) / peers.bytes_per_us;
-    const uint64 arrival = began + peers.latency_ns + peers.late_ns + uint32(sending) + 1;
-    while (clock_ns() < arrival) {}
-  }
-
 #pragma unroll 1
   for (int i = first; i < parcels; i += blocks * threads) {
     const Parcel mine = read_parcel<BYTES>(source + 16 * i, nbytes - 16 * i);
+    if (peers.latency_ns) {  // an emulated link delivers the parcels in order
+      const float sending = 32e3f * (i + 1) * (MEMBERS - 1) / peers.bytes_per_us;
+      const uint64 arrival = began + peers.latency_ns + peers.late_ns + uint32(sending) + 1;
+      while (clock_ns() < arrival) {}
+    }
     Parcel terms[MEMBERS];
     wait_until(peers, [&] {
       bool has_all = true;

@@ -18,7 +18,7 @@ from fuser_dist.plan.steps import Kernel, Meeting, Start
 
 _SCHEDULERS = ("pointwise", "reduction", "normalization")
 _REACH = 16  # steps, whose operands may be prefetched
-_PREFETCH_SHARE = 0.6  # of the links' latency, that the memory may spend on it
+_PREFETCH_SHARE = 0.85  # of the links' latency, that the memory may spend on it
 _LEAST_PREFETCHED, _MOST_PREFETCHED = 1 << 20, 24 << 20  # bytes; the L2 cache must keep them
 _MOST_SPANS = 3
 
