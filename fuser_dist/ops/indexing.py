@@ -26,7 +26,7 @@ from fuser_dist.ops.shape import broadcast_to, reshape
 from fuser_dist.ops.slicing import inset, narrow, pad
 from fuser_dist.ops.tensor_view import Operand, TensorView, apply, as_view
 
-_MANY_LOOK_UPS = 1 << 23  # so many pay for a kernel that prepares their indices
+_MANY_LOOK_UPS = 1 << 22  # so many pay for a kernel that prepares their indices
 
 
 @dataclass(frozen=True)
