@@ -276,3 +276,13 @@ def test_a_norm_is_stored_once_for_a_matrix_times_its_vector(norm):
     kernels = check(lambda x, w, matrix: ops.linear(norm(x, w), matrix), oracle, *arrays)
     assert schedulers(kernels) == ["normalization", "reduction"]
     assert sorted(place.nbytes for place in kernels[1].reads) == [256 * 2, 40 * 256 * 2]
+
+
+def test_rows_stay_in_shared_memory_beside_many_sums_over_them():
+    def each(backward):
+        return lambda x, w, *cotangents: tuple(backward(x, w, g) for g in cotangents)
+
+    x, *cotangents = (normal(9, 3072, seed=i, dtype=BF16) for i in range(4))
+    arrays = x, normal(3072, dtype=BF16), *cotangents
+    kernels = check(each(norm_backward), each(norm_backward_oracle), *arrays)
+    assert schedulers(kernels) == ["normalization", "reduction"] and "fetch" in body(kernels[0])

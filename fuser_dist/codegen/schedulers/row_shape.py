@@ -134,10 +134,11 @@ def _with_sums(rows: Rows, target: Target) -> RowShape:
     partials = 2 * 4 * rows.width * rows.sums * target.multiprocessors
     crowded = partials * 2 > rows.rows * rows.loaded and rows.columns * rows.width > 4096
     clusters = _clusters(target)[-1:] if crowded else _clusters(target)
+    elements = min(24, max(SUMS_PER_THREAD // rows.sums // rows.width, 1) * rows.width)  # a thread
     for stages, hold in ((2, Hold.SHARED), (1, Hold.SHARED), (1, None)):
         for parts in clusters:
             columns = ceil_div(rows.columns, parts)
-            along = min(power_of_two(ceil_div(columns * rows.width, 24)), MOST_THREADS)
+            along = min(power_of_two(ceil_div(columns * rows.width, elements)), MOST_THREADS)
             along = max(along, 32 if parts > 1 else min(8, power_of_two(columns)))
             across, items = max(1, 256 // along), ceil_div(columns, along)
             nbytes = along * across * items * (rows.held + (stages - 1) * rows.loaded) + 16384
