@@ -186,10 +186,15 @@ class Arrangement(Rewriter):
         base, views = self._base(tensor)
         dense = Place.new(Layout.dense(tensor.shape), tensor.dtype)
         if base not in self.places:
-            natural = self._default_place(base)
-            viewed = _through(views, natural.layout)
-            if not (viewed and suits(viewed) and self._put(base, natural)):
-                self._put(tensor, dense)
+            # The producer writes its own order, or else densely the last view that allows it.
+            choices = [(base, self._default_place(base), views), (tensor, dense, [])]
+            for at in reversed(range(1, len(views))):
+                own = views[at].inputs[0]
+                choices.append((own, Place.new(Layout.dense(own.shape), own.dtype), views[at:]))
+            for own, wanted, rest in choices:
+                viewed = _through(rest, wanted.layout)
+                if viewed and suits(viewed) and self._put(own, wanted):
+                    break
         place = self.place_of(tensor)
         if place and suits(place.layout):
             return tensor

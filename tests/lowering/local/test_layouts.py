@@ -52,3 +52,17 @@ def test_the_copy_of_a_products_operand_transposes_only_to_align_its_rows(width,
     assert_matches(f(g, x), program(np, g, x))
     copy, _ = f.plan(g, x, backend="cuda").kernels
     assert copy.writes[0].layout.strides[1:] == ((1, width) if is_turned else (16, 1))
+
+
+def test_slices_of_a_reordered_value_need_no_copy():
+    def program(m, x, w):
+        merged = m.reshape(m.permute_dims(x * 2, (1, 0, 2)), (8, 24))
+        return merged[:4] @ w, merged[4:] @ w
+
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(3, 8, 8)), rng.normal(size=(24, 8))
+    f = fuser.jit(lambda x, w: program(ops, x, w))
+    fuser.tree_map(assert_matches, f(x, w), program(np, x, w))
+    doubling, *products = f.plan(x, w, backend="cuda").kernels
+    (merged,) = doubling.writes
+    assert [product.reads[0].buffer for product in products] == [merged.buffer] * 2
