@@ -82,13 +82,15 @@ def _solve_triangular(
     return inverse @ b if left else b @ inverse
 
 
-def _lstm(*arguments: Any) -> Any:
+def _lstm(x: Any, states: Sequence[Any], *arguments: Any) -> Any:
     enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)  # or each layer becomes one opaque op
     try:
-        return aten.lstm.input.decompose(*arguments)
+        result, *last = aten.lstm.input.decompose(x, states, *arguments)
     finally:
         torch._C._set_mkldnn_enabled(enabled)
+    # PyTorch 2.11 gives the last states an axis too many.
+    return result, *(new.reshape(old.shape) for new, old in zip(last, states, strict=True))
 
 
 def _with_statistics(rule: Callable[..., Any], running: slice) -> Callable[..., Any]:
