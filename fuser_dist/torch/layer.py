@@ -117,7 +117,7 @@ class _Call:
     def forward(self, varied: Any, fixed: Any) -> tuple[list[Any], list[Any]]:
         """The results' tensors, and those of them and of the arguments that backward reads."""
         self.likes = {
-            key: (x.device_mesh, x.placements) if isinstance(x, DTensor) else x.device
+            key: (x.device_mesh, x.placements, x.device) if isinstance(x, DTensor) else x.device
             for key, x in varied.items()
         }
         ours = _all_as_ours(varied, fixed)
@@ -166,9 +166,12 @@ def _zero(session: Session) -> Storage:
 def _gradient(array: ShardedArray | None, like: Any) -> Any:
     if array is None:
         return None
-    if isinstance(like, tuple):
-        return placed_as(array, like[0], like[1], waits=False)
-    return whole(array, like, waits=False)
+    if not isinstance(like, tuple):
+        return whole(array, like, waits=False)
+    device_mesh, placements, device = like
+    grad = placed_as(array, device_mesh, placements, waits=False)
+    # On a rank outside its mesh, any op moves a DTensor to the host. Autograd needs both alike.
+    return grad if grad.device == device else grad.detach()
 
 
 class _Layer(torch.autograd.Function):  # type: ignore[misc]

@@ -264,7 +264,9 @@ def test_whole_tensors_load_into_a_module_from_the_meta_device():
 @on(1)
 def test_pytorchs_own_layers_leave_their_fused_kernels():
     torch.manual_seed(0)
-    for layer in (nn.LSTM(6, 4), nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)):
+    deep = nn.LSTM(6, 4, 2, bidirectional=True, proj_size=3)
+    encoder = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+    for layer in (nn.LSTM(6, 4), deep, nn.GRU(6, 4, 2), nn.RNN(6, 4), encoder):
         layer, x = layer.to(DEVICE).eval(), batch().float()[None]
         with torch.inference_mode():
             got, wanted = parallelize(layer, mesh_of(1), {})(x), layer(x)
@@ -281,6 +283,7 @@ def test_a_mesh_may_leave_ranks_out():
         result.square().sum().backward()
     assert_close(*map(on_host, results))
     assert torch.equal(parallel.full_state_dict()["weight"], model.weight.cpu())
+    assert parallel.weight.grad.device == parallel.weight.device
     if fuser.world().rank == 0:
         assert_close(on_host(parallel.weight.grad.to_local()), on_host(model.weight.grad[:, 3:]))
 
