@@ -72,19 +72,14 @@ def _store(timeout: timedelta) -> Any:
     """Where the ranks meet: a file if they share a host, or else a free port of rank 0."""
     job = world()
     if job.local_size == job.size:
-        folder = _folder().name if job.rank == 0 else None
-        return dist.FileStore(os.path.join(job.allgather(folder)[0], "store"), job.size)
+        # NCCL's monitor thread reopens the file until its process ends, and holds up that end for
+        # minutes if it is gone. So each rank keeps it open, and needs its name no longer.
+        with tempfile.NamedTemporaryFile(prefix="fuser_dist-store-") as file:
+            descriptor = os.open(job.allgather(file.name)[0], os.O_RDWR)
+            job.barrier()
+        return dist.FileStore(f"/proc/self/fd/{descriptor}", job.size)
     host, own = socket.gethostname(), None
     if job.rank == 0:
         own = dist.TCPStore(host, 0, job.size, True, timeout, wait_for_workers=False)
     host, port = job.allgather((os.environ.get("MASTER_ADDR", host), own and own.port))[0]
     return own or dist.TCPStore(host, port, job.size, False, timeout)
-
-
-def _folder() -> Any:
-    folder = tempfile.TemporaryDirectory(prefix="fuser_dist-", ignore_cleanup_errors=True)
-    _folders.append(folder)  # it is removed at exit
-    return folder
-
-
-_folders: list[Any] = []

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-import tempfile
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -19,10 +19,8 @@ from tests.support import BACKEND, mesh_of
 def _join():
     world = fuser.world()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    folder = tempfile.TemporaryDirectory()
-    store = dist.FileStore(world.allgather(folder.name)[0] + "/store", world.size)
+    store = groups._store(timedelta(minutes=1))
     dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
-    return folder  # it lasts as long as the process
 
 
 @functools.cache
