@@ -184,16 +184,13 @@ class Arrangement(Rewriter):
     def _in_memory(self, tensor: Tensor, suits: Callable[[Layout], bool]) -> Tensor:
         """`tensor`, or a copy, in a layout that `suits`. The dense layout must always do."""
         base, views = self._base(tensor)
-        dense = Place.new(Layout.dense(tensor.shape), tensor.dtype)
         if base not in self.places:
             # The producer writes its own order, or else densely the last view that allows it.
-            choices = [(base, self._default_place(base), views), (tensor, dense, [])]
-            for at in reversed(range(1, len(views))):
-                own = views[at].inputs[0]
-                choices.append((own, Place.new(Layout.dense(own.shape), own.dtype), views[at:]))
-            for own, wanted, rest in choices:
-                viewed = _through(rest, wanted.layout)
-                if viewed and suits(viewed) and self._put(own, wanted):
+            chain = [base, *(view.outputs[0] for view in views)]
+            for at in (0, *range(len(views), 0, -1)):
+                wanted = self._default_place(chain[at])
+                viewed = _through(views[at:], wanted.layout)
+                if viewed and suits(viewed) and self._put(chain[at], wanted):
                     break
         place = self.place_of(tensor)
         if place and suits(place.layout):
@@ -203,8 +200,8 @@ class Arrangement(Rewriter):
                 return copy
         source = (self.places.get(base) or self._default_place(base)).layout
         turned = _turned_like(tensor, views, source)
-        place = Place.new(turned, tensor.dtype) if turned and suits(turned) else dense
-        self._copies[tensor].append(self._copy(tensor, place))
+        layout = turned if turned and suits(turned) else Layout.dense(tensor.shape)
+        self._copies[tensor].append(self._copy(tensor, Place.new(layout, tensor.dtype)))
         return self._copies[tensor][-1]
 
     def _result(self, tensor: Tensor, layout: Layout | None) -> Tensor:

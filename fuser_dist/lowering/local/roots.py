@@ -75,8 +75,7 @@ def find_roots(
         if not is_root and own.cost and node.op.kind is Kind.POINTWISE:
             shared = _is_worth_sharing(result, own, uses.get(result, 0), readers.get(result))
             broadcast = widest.get(result, 0) >= _STRETCH * result.size
-            is_table = own.cost > _WORTH_A_TABLE or _applies_totals(result, own, roots)
-            is_root = shared or (broadcast and is_table)
+            is_root = shared or (broadcast and _is_worth_a_table(result, own, roots))
         if is_root:
             across = node.op.kind is Kind.REDUCTION and axis is not None and result.shape[axis] > 1
             roots[node] = _root(node, inline, order)._replace(reads_across=across)
@@ -136,14 +135,13 @@ def _is_worth_sharing(result: Tensor, own: _Expression, uses: int, reader: Node 
     return own.cost > _WORTH_SHARING or _reads_more(result, own.leaves)
 
 
-def _applies_totals(result: Tensor, own: _Expression, roots: Mapping[Node, Root]) -> bool:
-    """Whether it is the end of a norm. The kernel that finds the totals can store it too."""
-    totals = [t for t in own.leaves if t.node in roots and t.size * _STRETCH <= result.size]
-    return any(
-        source.node is not None and source.node.op.kind is Kind.REDUCTION
-        for t in totals
-        if t.node is not None
-        for source in (t, *roots[t.node].reads)
+def _is_worth_a_table(result: Tensor, own: _Expression, roots: Mapping[Node, Root]) -> bool:
+    """A dear value is, and so is the end of a norm: the kernel that finds its totals stores it."""
+    return own.cost > _WORTH_A_TABLE or any(
+        source.op is not None and source.op.kind is Kind.REDUCTION
+        for total in own.leaves
+        if total.node and total.node in roots and total.size * _STRETCH <= result.size
+        for source in (total, *roots[total.node].reads)
     )
 
 
