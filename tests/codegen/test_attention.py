@@ -226,11 +226,12 @@ def test_larger_cases(monkeypatch, name, setting):
     [
         (Case(1, 32, 8, 8192, 8192, 128, options=CAUSAL), [False, False]),
         (Case(1, 32, 8, 8192, 8192, 128, options=CAUSAL | {"dropout_p": 0.1}), [True, True]),
-        (Case(1, 32, 8, 512, 512, 64, options={"dropout_p": 0.1}), [True, True]),
+        (Case(16, 12, 12, 512, 512, 64, options={"dropout_p": 0.1}), [True, True]),
         (Case(1, 4, 4, 32768, 32768, 128, options=CAUSAL), [False, True]),
         (Case(16, 12, 12, 512, 512, 64), [True, False]),
         (Case(2, 16, 16, 4096, 4096, 128), [True, True]),
         (Case(1, 2, 2, 2048, 2048, 128, options=CAUSAL), [True, True]),
+        (Case(1, 12, 12, 2048, 2048, 128, options=CAUSAL), [False, False]),
         (Case(1, 12, 12, 2048, 2048, 256), [False, False]),
         (Case(1, 32, 8, 1, 8192, 128), [False, False]),
     ],
@@ -238,6 +239,7 @@ def test_larger_cases(monkeypatch, name, setting):
 def test_forward_and_backward_each_take_the_faster_kernel(monkeypatch, case, by_cudnn):
     calls = [kernel for kernel in kernels_on(monkeypatch, Target(), case) if kernel.call]
     assert [calls[0].is_library, calls[-1].is_library] == by_cudnn
+    assert {kernel.is_library for kernel in calls} == set(by_cudnn)
 
 
 @pytest.mark.gpu

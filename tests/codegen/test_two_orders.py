@@ -82,17 +82,21 @@ def test_look_ups_and_concatenations_are_transposed_in_tiles(shape, dtype, axis)
 
 @pytest.mark.parametrize(
     ("axis", "line", "wanted"),
-    [(0, 1100, ["pointwise"]), (1, 1100, []), (1, 1300, ["pointwise"])],
+    [
+        (0, 1100, ["pointwise", "reduction"]),
+        (1, 1100, ["reduction"]),
+        (1, 1300, ["pointwise", "reduction"]),
+    ],
 )
+@pytest.mark.usefixtures("small_is_large")
 def test_a_look_up_is_not_fused_with_a_walk_that_loses_its_lines(axis, line, wanted, monkeypatch):
-    monkeypatch.setattr("fuser_dist.lowering.local.turning._LEAST_SIZE", 1)
     monkeypatch.setattr("fuser_dist.lowering.local.turning._CACHED", 4800)
 
     def f(xp):
         return lambda x, ids: xp.sum(xp.take(x, ids, 1), axis)
 
     kernels = check(f(ops), f(np), normal(160, line), np.arange(line) ** 2 % line)
-    assert [name for name in schedulers(kernels) if name != "reduction"] == wanted
+    assert schedulers(kernels) == wanted
 
 
 @pytest.mark.parametrize("shape", [(400_000, 8), (8, 400_000), (100_000, 5), (5, 100_000)])
