@@ -1,6 +1,7 @@
 """Sorts, top-k, scans and scatters whose axis is more than one block should take."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -184,6 +185,12 @@ def test_indices_of_rows_without_whole_vectors_are_checked_once(monkeypatch, col
     x, index = normal(40, columns), integers(-40, 40, 70)
     kernels = check(lambda x, i: ops.take(x, i, 0), lambda x, i: x[i], x, index)
     assert ["checked(" in body(kernel) for kernel in kernels] == checks
+
+
+def test_a_scan_of_looked_up_rows_holds_few_of_them_at_once():
+    x, index = normal(308, 4099), integers(-308, 308, 308)
+    (kernel,) = check(lambda x, i: x[i].cumsum(0), lambda x, i: x[i].cumsum(0), x, index)
+    assert 2 <= int(re.search(r"Item items\[1\]\[(\d+)\]", body(kernel))[1]) <= 8
 
 
 def test_a_scan_in_half_precision_stores_half_precision():

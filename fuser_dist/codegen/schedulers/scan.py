@@ -37,6 +37,7 @@ from fuser_dist.ops.pointwise import broadcast_index
 
 BLOCK = 256
 TILE_BYTES = 64  # of one thread
+LOADED_REGISTERS = 32  # of one thread. With more, too few blocks would share a multiprocessor
 SHORT = 16  # elements of a row
 # Threads across the rows, where loads and stores cross: by `outer`, without and with vectors.
 CROSSED_SIDE = (8, 16), (16, 4)
@@ -57,11 +58,10 @@ def schedule(problem: Problem) -> LoopNest:
     """Vectors run along the rows or across them, whichever is contiguous in the results."""
     frame = problem.segment.frame
 
-    def probe(outer: bool, width: int, is_crossed: bool) -> tuple[Indexer, LoopNest]:
+    def probe(outer: bool, width: int, is_crossed: bool) -> tuple[Indexer, list[Value]]:
         nest = _nest(problem, frame.columns, outer, width, is_crossed, may_split=True)
         kernel = _Kernel(problem, nest)
-        kernel.program()
-        return kernel.indexer, nest
+        return kernel.indexer, _loads(*kernel.program())
 
     is_strided, plain = frame.space[-1][0] > 1, probe(False, 1, False)[0]
     outer = frame.rows > 1 and runs_across_rows(plain, frame.size, is_strided, True)
@@ -70,17 +70,32 @@ def schedule(problem: Problem) -> LoopNest:
     extent = frame.rows if outer else frame.columns
     if outer and is_crossed:  # each lane holds its own items, and more would not fit in registers
         extent = math.gcd(extent, 4)
-    return widest(lambda w: probe(outer, w, is_crossed), frame.size, lambda w: extent % w == 0)[1]
+    indexer, loads = widest(
+        lambda w: probe(outer, w, is_crossed), frame.size, lambda w: extent % w == 0
+    )
+    registers = sum(ceil_div(load.packed.nbytes, 4) for load in loads if load.packed)
+    return _nest(problem, frame.columns, outer, indexer.width, is_crossed, True, registers)
+
+
+def _loads(operands: Sequence[Value], work: Work, needed: Value | None = None) -> list[Value]:
+    return vector_loads(filter(None, [*operands, *work.values, needed]), {"column"})
 
 
 def _nest(
-    problem: Problem, length: int, outer: bool, width: int, is_crossed: bool, may_split: bool
+    problem: Problem,
+    length: int,
+    outer: bool,
+    width: int,
+    is_crossed: bool,
+    may_split: bool,
+    registers: int = 1,
 ) -> LoopNest:
     """Along a row: [BIDy, Serial, TIDx (warps), Group, TIDx (lanes), Vectorize].
     With `outer` it is [BIDy, Serial, TIDy, Group], and TIDx and the vectors run across the rows.
 
     If it `is_crossed`, operands lie the other way. A warp then covers a few sectors' worth in both
-    directions, with TIDx across the rows whichever way the vectors run.
+    directions, with TIDx across the rows whichever way the vectors run. The loads of one item take
+    so many `registers`.
     """
     frame, processors = problem.segment.frame, problem.target.multiprocessors
     nest = LoopNest.over(problem.segment, row=frame.rows, column=length)
@@ -93,6 +108,9 @@ def _nest(
         rows, columns = (vectors, columns) if outer else (rows, vectors)
     vector_bytes = width * max(compute_dtype(_scan_of(problem).outputs[0].dtype).itemsize, 4)
     items = min(max(TILE_BYTES // vector_bytes, 4 if outer else 1), columns.extent)
+    has_runs = len(_scan_of(problem).inputs) > 1  # each tile then costs more, so they stay large
+    while items > 2 and items * registers > LOADED_REGISTERS and not has_runs:
+        items = power_of_two(items) // 2
     useful = power_of_two(ceil_div(columns.extent, items))  # threads along a row
     is_crossed &= outer or useful > 4  # else a warp has enough rows anyway
     if is_crossed:
@@ -117,8 +135,9 @@ def _nest(
     if may_split and 4 * blocks < 3 * processors and columns.extent > 4 * along * items:
         along = min(along, BLOCK // side)
         parts = 4 * processors // blocks
-    items = min(items, ceil_div(columns.extent, along))
     steps = ceil_div(columns.extent, parts * along * items)
+    if parts == 1:  # all steps should be equally full
+        items = ceil_div(columns.extent, along * steps)
 
     nest.tile(rows, P.BIDx, *[(across, P.TIDx if outer or is_crossed else P.TIDy)] * (across > 1))
     if outer:
@@ -132,8 +151,11 @@ def _nest(
     else:
         nest.tile(columns, P.Serial, *tile)
     nest.move_last(*nest.leaves(P.Vectorize))
-    if outer and _scan_of(problem).inputs[1:]:  # with runs, one block would take all registers
+    looks_up = any(node.op.looks_up for node in problem.segment.nodes)
+    if has_runs and outer:  # one block would take all registers
         nest.resident = 2 * BLOCK // max(along * across, BLOCK)
+    elif looks_up and not has_runs and items * width <= 16:
+        nest.resident = 4 * BLOCK // max(along * across, BLOCK)  # to hide two loads in a row
     is_one_tile = parts == steps == 1
     nest.uninlinable.update([columns] if is_one_tile else nest.leaves(P.Group))
     return nest
@@ -256,8 +278,7 @@ class _Kernel:
                 out.line(f"Item items[{lines}][{count}];")
                 with out.unrolled("at", lines * count):
                     out.line(f"items[at / {count}][at % {count}] = identity;")
-                used = [*operands, *work.values, *[needed] * (needed is not None)]
-                load_ahead(out, loops, vector_loads(filter(None, used), {"column"}), "column")
+                load_ahead(out, loops, _loads(operands, work, needed), "column")
                 with loops.items(out, "column"):
                     do_lanes(out, Work(statements=gather))
                 options = f"{stride}, {along}, {rounds}"
