@@ -23,6 +23,11 @@ class Layout(NamedTuple):
             step *= max(shape[axis], 1)
         return Layout(shape, tuple(strides))
 
+    def is_aligned(self, multiple: int) -> bool:
+        """Whether every run of neighbouring elements starts at a multiple of that many."""
+        steps = (s for n, s in zip(self.shape, self.strides, strict=True) if n > 1 and s != 1)
+        return all(step % multiple == 0 for step in (*steps, self.offset))
+
     @property
     def contiguous_axis(self) -> int | None:
         axes = enumerate(zip(self.shape, self.strides, strict=True))

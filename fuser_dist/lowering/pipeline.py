@@ -17,6 +17,7 @@ from fuser_dist.ir.garbage import collecting_seldom, drop_dead_programs
 from fuser_dist.ir.layout import Layout
 from fuser_dist.ir.nodes import Node
 from fuser_dist.ir.target import Rates, Target, current_rates
+from fuser_dist.lowering.local.aligning import align_products
 from fuser_dist.lowering.local.emit import (
     insert_waits,
     leave_room_for_transfers,
@@ -72,7 +73,7 @@ _STAGES = (
     "plan",
 )
 # On a GPU, each looks at the segments, and may give a program that falls into better ones.
-_REVISIONS = (end_look_ups, turn_operands, take_moments_at_once)
+_REVISIONS = (align_products, end_look_ups, turn_operands, take_moments_at_once)
 
 
 @dataclass(frozen=True, eq=False)

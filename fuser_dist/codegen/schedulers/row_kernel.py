@@ -99,8 +99,7 @@ class RowKernel:
 
     def _declare_skew(self) -> None:
         if self.program.inside:
-            start = text(self.program.row * self.length)
-            self.out.line(f"const index_t skew = ({start}) % {self.nest.width};")
+            self.out.line(f"const index_t skew = ({text(self.program.start)}) % {self.nest.width};")
 
     def _slots(self, packed: Packed, stages: int = 1) -> str:
         """An array for one value of each item; `{0}` stands for the stage."""

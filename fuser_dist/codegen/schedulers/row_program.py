@@ -1,10 +1,11 @@
 """`RowProgram`: a segment that reduces rows, as sweeps over a row with reductions between them."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from functools import cache, partial
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer, Store
+from fuser_dist.codegen.indexer import VECTOR_BYTES, Access, Indexer, Store
 from fuser_dist.codegen.loop_nest import LoopNest, device_axes
 from fuser_dist.codegen.loops import Loops, text
 from fuser_dist.codegen.patterns import Pattern, size_of
@@ -20,7 +21,7 @@ from fuser_dist.ir.nodes import Kind, Node
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
 SHORT_CROSSED = 32  # rows of up to this length may be read in another order than they are written
-_WORTH_KEEPING = 20  # instructions: a later sweep does not compute a dearer value again
+_WORTH_KEEPING = 20  # instructions: later sweeps do not spend more on computing a value again
 _KEPT_TYPES = {"float": FLOAT32, "double": FLOAT64}
 _NARROWEST_ACCESS = 4  # bytes
 _SHORTEST_SKEWED = 2048
@@ -39,6 +40,12 @@ def row_nest(problem: Problem, rows: int, columns: int, outer: bool, width: int)
     return nest
 
 
+def _row_step(problem: Problem, length: int, width: int) -> int:
+    """How far apart rows lie. Those of a padded product have gaps up to the next whole vector."""
+    padded = length + -length % width
+    return padded if any(padded in layout.strides for layout in problem.layouts) else length
+
+
 class RowProgram:
     """With `partials`, it only finishes: those reductions read the scratch arrays at these places,
     a row of `space` for each part, and only the roots of their level are computed."""
@@ -54,8 +61,9 @@ class RowProgram:
         # The loops that the elements of a full tensor change with.
         self.moving = {"row", "column"} if rows > 1 else {"column"}
         self.inside: Value | None = None
+        self.start = row * _row_step(problem, columns, nest.width)  # in memory
         if math.prod(axis.extent for axis in nest.axes) > rows * columns:
-            column = self._skewed(row, column, columns)
+            column = self._skewed(column, columns)
         self.row, self.column = row, column
         self.totals: list[Total] = []
         self.sums: list[Total] = []  # over the rows
@@ -97,7 +105,7 @@ class RowProgram:
         self._find_held()
         self._find_successors()
 
-    def _skewed(self, row: Index, place: Index, length: int) -> Index:
+    def _skewed(self, place: Index, length: int) -> Index:
         """The column, in rows that are no whole vectors. A row's first vector starts `skew`
         elements early, on a boundary; `inside` tells the lanes that belong to the row."""
         indexer, width = self.indexer, self.indexer.width
@@ -106,7 +114,7 @@ class RowProgram:
         )
         self.inside = indexer.make(f"uindex_t({{0}}) < {length}", "bool", value)
         column = indexer.as_index(value, length)
-        indexer.realigned = row * length + column, row * length // width * width + place
+        indexer.realigned = self.start + column, self.start // width * width + place
         return column
 
     def result_of(self, total: Total) -> Value:
@@ -137,16 +145,21 @@ class RowProgram:
     def _choose_elements(self) -> None:
         """Which values a later sweep takes from an earlier one. In `softmax(tanh(x))` the tanh is
         worth keeping, and the exponential is not, as it follows cheaply from the tanh."""
-        values = list(reachable([v for work in self.sweeps for v in work.values], lambda _: False))
-        bases = {own: None for v in values for own in v.operands if own.stage < v.stage}
+        # For each value, the sweeps that need it.
+        uses = Counter(v for work in self.sweeps for v in reachable(work.values, lambda _: False))
+        bases = {own: None for v in uses for own in v.operands if own.stage < v.stage}
         for base in sorted(bases, key=lambda value: value.stage):
             dtype = self._elements.pop(base, None)
             steps = [
                 v for v in reachable([base], self._elements.__contains__) if "column" in v.loops
             ]
-            is_dear = sum(v.cost for v in steps if v not in self._elements) >= _WORTH_KEEPING
+            cost = sum(v.cost for v in steps if v not in self._elements)
+            own = _KEPT_TYPES.get(base.ctype) if base.exact_in is None else base.exact_in
+            if own and any(v.packed and v.packed.dtype == own for v in steps):
+                cost *= max(uses[base] - 1, 1)  # it needs no more room than its operand does
+            is_dear = cost >= _WORTH_KEEPING
             if dtype is None and is_dear:
-                dtype = _KEPT_TYPES.get(base.ctype) if base.exact_in is None else base.exact_in
+                dtype = own
             needs_more = any(
                 v.packed or (v in self._elements and v.stage == base.stage) for v in steps
             )
@@ -230,16 +243,21 @@ def choose_program(
 
 def _skewed(problem: Problem, space: Pattern, plain: RowProgram) -> RowProgram:
     """Where long rows of odd length would move two bytes at a time, vectors may straddle them."""
-    length, size = size_of(space, False), size_of(space) * size_of(space, False)
+    length = size_of(space, False)
     smallest = min((load.packed.dtype.itemsize for load in plain.loads if load.packed), default=8)
     width = min(VECTOR_BYTES // smallest, 8)
     narrow = plain.indexer.width * smallest < _NARROWEST_ACCESS and length >= _SHORTEST_SKEWED
-    if not narrow or plain.sums or size % width or length % width == 0:
+    if not narrow or plain.sums or length % width == 0:
         return plain
     program = _probe(problem, space, False, width, {})
-    # A guarded tensor holds only some of the rows, and its last vector could reach past its end.
-    unfit = any(
-        access.lane_by_lane or (access.guarded and "column" in access.address.loops)
-        for access in program.indexer.accesses
-    )
-    return plain if unfit else program
+    past = -(program.start.high + length) % width  # elements that the last vector has too many
+
+    def is_unfit(access: Access) -> bool:
+        """No load may leave its tensor. A guarded one holds only some of the rows, so it could."""
+        if "column" not in access.address.loops:
+            return access.lane_by_lane
+        is_load = access.place < len(problem.segment.inputs)
+        leaves = is_load and access.address.high + past >= problem.layouts[access.place].span[1]
+        return access.lane_by_lane or access.guarded or leaves
+
+    return plain if any(map(is_unfit, program.indexer.accesses)) else program

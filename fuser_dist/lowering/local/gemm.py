@@ -21,8 +21,7 @@ from fuser_dist.lowering.local.offers import Offer, Surroundings
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.neural import TanhGelu
 from fuser_dist.ops.tensor_view import TensorView, apply_all
-
-_ALIGNMENT = 16  # bytes, of all that a GEMM with an epilogue touches
+from fuser_dist.plan.buffers import ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,7 @@ class Gemm(ProductOp):
 
     def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
         if self.bias or self.gelu:
-            steps = [
-                s for n, s in zip(layout.shape, layout.strides, strict=True) if n > 1 and s != 1
-            ]
-            if any(step * dtype.itemsize % _ALIGNMENT for step in (*steps, layout.offset)):
+            if not layout.is_aligned(ALIGNMENT // dtype.itemsize):
                 return False
             if len(layout.shape) == 1 or result is not None:
                 return layout.is_dense

@@ -21,9 +21,9 @@ from fuser_dist.lowering.local.offers import Offer, Surroundings
 from fuser_dist.ops.quantizing import BLOCK, padded, trimmed
 from fuser_dist.ops.scaled_product import ScaledProduct
 from fuser_dist.ops.tensor_view import TensorView, apply
+from fuser_dist.plan.buffers import ALIGNMENT
 
 _FIRST_WITH_FP8, _HOPPER = 89, 90
-_ALIGNMENT = 16  # bytes, of every matrix, of its lines and of its scales
 _SCALES_IN_LINE = 4  # a line of a weight's scales holds a multiple of this many
 
 
@@ -56,8 +56,7 @@ class ScaledGemm(LibraryOp):
         return product_seconds(math.prod(shapes[0]) * shapes[1][1], dtype, rates)
 
     def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
-        steps = [s for n, s in zip(layout.shape, layout.strides, strict=True) if n > 1 and s != 1]
-        if any(step * dtype.itemsize % _ALIGNMENT for step in (*steps, layout.offset)):
+        if not layout.is_aligned(ALIGNMENT // dtype.itemsize):
             return False
         if result is None:
             return layout.is_dense
@@ -94,9 +93,9 @@ def _emit(
     a, b, of_a, of_b = (ops.reshape(TensorView(t), (-1, *t.shape[-2:])) for t in operands)
 
     def of_runs(scales: TensorView) -> TensorView:
-        return padded(ops.matrix_transpose(scales), _ALIGNMENT)
+        return padded(ops.matrix_transpose(scales), ALIGNMENT)
 
     of_b = padded(of_b, _SCALES_IN_LINE) if op.square else of_runs(of_b)
-    codes = (padded(x, _ALIGNMENT, _ALIGNMENT) for x in (a, b))
+    codes = (padded(x, ALIGNMENT, ALIGNMENT) for x in (a, b))
     result = apply(gemm, *codes, of_runs(of_a), of_b)
     return [ops.reshape(trimmed(result, (a.shape[0], *shape[-2:])), shape).tensor]

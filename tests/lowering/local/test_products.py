@@ -69,7 +69,7 @@ def test_an_activation_and_its_gradient_have_no_kernel_of_their_own(mlp, weights
     [
         (ops.linear, [X, (4096, 4096)], BF16, "no kernel follows"),
         (residual, [X, (4096, 4096), X], np.float32, "half precision only"),
-        (residual, [(2, 4096, 4099), (4096, 4099), X], BF16, "16-byte boundaries"),
+        (residual, [(16, 4099), (4096, 4099), (16, 4096)], BF16, "16-byte boundaries"),
         (residual, [(16, 4096), (4096, 4096), (16, 4096)], BF16, "too thin"),
         (residual, [(1536, 65536), (1536, 65536), (1536, 1536)], BF16, "that would take about"),
         (lambda x, w: ops.softmax(x @ w), [X, (4096, 4096)], BF16, "more than a tile"),
