@@ -1,9 +1,11 @@
 """The reduction and normalization schedulers."""
 
 import functools
+import math
 
 import numpy as np
 import pytest
+from scipy import special
 
 import fuser_dist as fuser
 from fuser_dist import ops
@@ -219,6 +221,21 @@ def test_dear_arithmetic_is_done_once_and_takes_its_operands_place(dtype, length
     skewed = length % 2
     assert body(kernel).count("hyperbolic_tangent") == 1 + skewed
     assert kernel.launch.shared_bytes * kernel.launch.cluster < 1.5 * x[0].nbytes
+
+
+def test_cheaper_arithmetic_that_three_sweeps_need_takes_its_operands_place_too():
+    def oracle(x):
+        return softmax(x * special.ndtr(x))
+
+    x = normal(8, 20_000, dtype=BF16)
+    (kernel,) = check(lambda x: ops.softmax(ops.gelu(x)), oracle, x)
+    assert body(kernel).count("erf(") == 1
+    assert kernel.launch.shared_bytes * kernel.launch.cluster < 1.5 * x[0].nbytes
+
+
+def test_a_small_reduction_across_rows_takes_narrow_blocks():
+    (kernel,) = check(lambda x: x.max(0), lambda x: x.max(0), normal(900, 521))
+    assert math.prod(kernel.launch.grid) > 60
 
 
 def test_a_single_row_is_held_and_loaded_ahead_like_any_other():

@@ -233,4 +233,12 @@ def _outer(rows: Rows, target: Target) -> RowShape:
     threads = MOST_THREADS if is_lonely and rows.sweeps > 1 else 256
     along = max(32 // across, min(threads // across, power_of_two(rows.columns // items)))
     parts = _parts(rows, ceil_div(rows.rows, across), along * items, target)
+    # Where a second kernel does not pay, narrower blocks fill more of the device.
+    while parts == 1 and across > 8 and _is_idle(rows, across, along * items, target):
+        along, across = 2 * along, across // 2
     return RowShape(along, across, items, None, parts, streams=True)
+
+
+def _is_idle(rows: Rows, across: int, taken: int, target: Target) -> bool:
+    """Whether few blocks would each take several steps."""
+    return 2 * ceil_div(rows.rows, across) <= target.multiprocessors and rows.columns > taken
