@@ -1,6 +1,6 @@
 """Pads a product's matrices with zeros, so that their lines start and end on 16-byte boundaries.
 
-For any other line, as with a vocabulary of 50257, cuBLASLt takes kernels that are up to ten
+For any other line, as with a vocabulary of 50257, cuBLASLt takes kernels that are up to eight
 times slower. Gaps between the lines are not enough: it goes by their length too.
 """
 

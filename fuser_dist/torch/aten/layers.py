@@ -21,7 +21,10 @@ def _matmul(a: TensorView, b: TensorView) -> TensorView:
 
 @entry("linear.default")
 def _linear(x: TensorView, weight: TensorView, bias: TensorView | None = None) -> TensorView:
-    """Tensor cores need rows of whole vectors, which a vocabulary such as 50257 does not give."""
+    """Tensor cores need rows of whole vectors, which a vocabulary such as 50257 does not give.
+
+    The planner would pad the product alone. Padding the whole layer, with its bias, is faster.
+    """
     count = weight.shape[0]
     is_large = weight.ndim == 2 and min(count, math.prod(x.shape[:-1])) >= _WORTH_PADDING
     is_whole = weight.mesh is None or weight.mesh.size == 1  # padding would undo a cut
