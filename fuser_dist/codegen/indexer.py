@@ -16,10 +16,9 @@ from fuser_dist.codegen.values import (
 )
 from fuser_dist.ir.dtypes import INT32, INT64, NARROW_FLOATS, DType, compute_dtype
 from fuser_dist.ir.index import ZERO, Atom, Digit, Index, Var, dot
-from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.layout import VECTOR_BYTES, Layout
 from fuser_dist.ir.nodes import Node, Tensor
 
-VECTOR_BYTES = 16
 _LARGEST_NARROW = 2**31 - 2**24  # leaves room for the threads past the end
 
 

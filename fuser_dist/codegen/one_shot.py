@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer
+from fuser_dist.codegen.indexer import Indexer
 from fuser_dist.codegen.launch import Argument, Launch, Number, Peers, Pointer, Prologue
 from fuser_dist.codegen.loop_nest import LoopNest
 from fuser_dist.codegen.peers import CONTROL_BYTES, MAILBOXES, MOST_SEATS
@@ -12,6 +12,7 @@ from fuser_dist.codegen.segment import Frame, Segment
 from fuser_dist.codegen.sweep import ceil_div
 from fuser_dist.codegen.values import stored_type
 from fuser_dist.ir.dtypes import INT32, DType
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
 WIRE_FACTOR = 2  # half of each word is its stamp

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer
+from fuser_dist.codegen.indexer import Indexer
 from fuser_dist.codegen.launch import Launch
 from fuser_dist.codegen.loop_nest import LoopNest
 from fuser_dist.codegen.outlining import LEAST_COST, Definition, outline
 from fuser_dist.codegen.values import Value
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.mesh.parallel_type import ParallelType
 
 # The headers beyond the first three, each with the calls that show a need for it.

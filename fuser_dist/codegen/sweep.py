@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from fuser_dist.codegen.acceptance import Refusal
-from fuser_dist.codegen.indexer import VECTOR_BYTES, Access, Indexer, Store
+from fuser_dist.codegen.indexer import Access, Indexer, Store
 from fuser_dist.codegen.loops import Loops, text
 from fuser_dist.codegen.printer import Printer
 from fuser_dist.codegen.values import LANE, Packed, Value, reachable, value_type
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.mesh.parallel_type import ParallelType
 
 T = TypeVar("T")

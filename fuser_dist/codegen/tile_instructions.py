@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer
+from fuser_dist.codegen.indexer import Indexer
 from fuser_dist.codegen.launch import Pointer, TensorMap
 from fuser_dist.codegen.printer import Printer, header
 from fuser_dist.codegen.values import stored_type
 from fuser_dist.ir.dtypes import DType
-from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.layout import VECTOR_BYTES, Layout
 
 TILE_ARCH = 90  # later GPUs have other tensor cores
 SLAB_ROW_BYTES = 128

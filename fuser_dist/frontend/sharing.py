@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.errors import ShapeError, ShardingError, TraceError, public
 from fuser_dist.frontend.array import ShardedArray, owned_index, owned_slices, stored
 from fuser_dist.frontend.array_type import array_type, plain_type
 from fuser_dist.frontend.session import Session, current_session
 from fuser_dist.ir.dtypes import FLOAT8S, UINT8, as_dtype
 from fuser_dist.ir.factors import Shape
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.lowering.local.localize import local_shape
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.sharding import Sharding

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from fuser_dist.ir.factors import Shape
 
+VECTOR_BYTES = 16  # A buffer starts on such a boundary, and libraries count on that.
+
 
 class Layout(NamedTuple):
     """Element `i` lies at `offset + sum(i * strides)`, all counted in elements."""
@@ -23,10 +25,10 @@ class Layout(NamedTuple):
             step *= max(shape[axis], 1)
         return Layout(shape, tuple(strides))
 
-    def is_aligned(self, multiple: int) -> bool:
-        """Whether every run of neighbouring elements starts at a multiple of that many."""
+    def boundary(self, itemsize: int) -> int:
+        """In bytes, up to a vector's, on which every run of neighbouring elements starts."""
         steps = (s for n, s in zip(self.shape, self.strides, strict=True) if n > 1 and s != 1)
-        return all(step % multiple == 0 for step in (*steps, self.offset))
+        return math.gcd(VECTOR_BYTES, *(step * itemsize for step in (*steps, self.offset)))
 
     @property
     def contiguous_axis(self) -> int | None:

@@ -13,6 +13,7 @@ from fuser_dist.ir import dtypes
 from fuser_dist.ir.dtypes import BOOL, INT32, INT64, DType, compute_dtype
 from fuser_dist.ir.factors import Dim, Factor, Rule, Shape, broadcast_dims, dims
 from fuser_dist.ir.index import Index
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.ir.nodes import Kind, Node, Op, Reader, Shard, Tensor, Type
 from fuser_dist.mesh.cuts import positions
 from fuser_dist.ops.arguments import as_axis, as_list, as_shape, broadcast_shapes, replaced
@@ -138,7 +139,7 @@ class Gather(Op):
         # A thread that moves less than 16 bytes for each index would spend longer on checking
         # it than the memory does on the move. Those indices are checked once, beforehand.
         is_shared = math.prod(shard.shape) >= max(_MANY_LOOK_UPS, 16 * picks.size)
-        is_narrow = picks.shape[-1] > 1 or shard.shape[-1] * whole.dtype.itemsize % 16
+        is_narrow = picks.shape[-1] > 1 or shard.shape[-1] * whole.dtype.itemsize % VECTOR_BYTES
         if is_shared and is_narrow and x.shape[self.axis] < 2**31:
             picks = end_kernel(astype(clip(picks, -1, x.shape[self.axis]), INT32))
         return [apply(op, x, picks).tensor]

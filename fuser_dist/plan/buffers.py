@@ -8,7 +8,6 @@ from typing import NamedTuple
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.layout import Layout
 
-ALIGNMENT = 16  # bytes. A buffer starts on such a boundary, and libraries count on that.
 PEER_SLOT = -1  # it follows all others
 
 

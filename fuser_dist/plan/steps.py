@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.codegen.launch import Launch
 from fuser_dist.codegen.meeting import LONGEST_ROW, RUN_BYTES, Errand
 from fuser_dist.codegen.segment import Segment
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.nodes import Kind, Node, Scope, Tensor
 from fuser_dist.plan.buffers import Place

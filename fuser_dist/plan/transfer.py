@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.codegen.peers import ONE_SHOT
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.factors import Shape
-from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.layout import VECTOR_BYTES, Layout
 from fuser_dist.ir.nodes import Kind, Node, Op, Tensor, Type
 
 

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.collectives.communicator import Intent
 from fuser_dist.ir.dtypes import DType
-from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.layout import VECTOR_BYTES, Layout
 from fuser_dist.ir.target import Target
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Step

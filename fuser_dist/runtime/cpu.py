@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.collectives.communicator import Communicator, Intent
 from fuser_dist.collectives.host import start_on_host
 from fuser_dist.errors import FuserError
 from fuser_dist.ir.dtypes import DType
-from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.layout import VECTOR_BYTES, Layout
 from fuser_dist.ir.library import LibraryOp
 from fuser_dist.ir.target import Target
 from fuser_dist.plan.buffers import Place

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.errors import TraceError
 from fuser_dist.frontend.array import ShardedArray, Storage
 from fuser_dist.frontend.array_type import ArrayType
@@ -16,6 +15,7 @@ from fuser_dist.frontend.session import current_session
 from fuser_dist.frontend.sharing import from_local, replicated
 from fuser_dist.ir.dtypes import BFLOAT16, FLOAT8S, DType
 from fuser_dist.ir.factors import Shape
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.mesh.device_mesh import DeviceMesh
 from fuser_dist.mesh.spec import Spec
 from fuser_dist.runtime.backend import callers_allocator

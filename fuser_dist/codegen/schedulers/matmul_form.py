@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fuser_dist.codegen.acceptance import Refusal
-from fuser_dist.codegen.indexer import VECTOR_BYTES, Indexer, Store
+from fuser_dist.codegen.indexer import Indexer, Store
 from fuser_dist.codegen.problem import Problem
 from fuser_dist.codegen.product_op import ProductOp
 from fuser_dist.codegen.schedulers.totals import Total
@@ -15,7 +15,7 @@ from fuser_dist.codegen.tile_instructions import TILE_ARCH, can_map
 from fuser_dist.codegen.values import Value, reachable
 from fuser_dist.ir.dtypes import FLOAT32, HALVES, DType
 from fuser_dist.ir.index import ZERO, Index, Var, flatten, reindex
-from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.layout import VECTOR_BYTES, Layout
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Target
 

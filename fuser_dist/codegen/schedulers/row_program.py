@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import cache, partial
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES, Access, Indexer, Store
+from fuser_dist.codegen.indexer import Access, Indexer, Store
 from fuser_dist.codegen.loop_nest import LoopNest, device_axes
 from fuser_dist.codegen.loops import Loops, text
 from fuser_dist.codegen.patterns import Pattern, size_of
@@ -17,6 +17,7 @@ from fuser_dist.codegen.values import LANE, Packed, Value, reachable
 from fuser_dist.ir.domains import Domains, IterDomain
 from fuser_dist.ir.dtypes import FLOAT32, FLOAT64, DType, compute_dtype
 from fuser_dist.ir.index import Index, unflatten
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.ir.nodes import Kind, Node
 from fuser_dist.mesh.parallel_type import ParallelType as P
 

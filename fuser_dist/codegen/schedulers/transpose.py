@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES, Access, Indexer
+from fuser_dist.codegen.indexer import Access, Indexer
 from fuser_dist.codegen.launch import Code
 from fuser_dist.codegen.loop_nest import Limit, LoopNest, device_axes
 from fuser_dist.codegen.loops import Loops, text
@@ -26,6 +26,7 @@ from fuser_dist.ir.domains import Domains, IterDomain
 from fuser_dist.ir.dtypes import DType, compute_dtype
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.index import ZERO, Index, Var, dot
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.mesh.parallel_type import ParallelType as P
 
 THREADS = 256

@@ -12,16 +12,17 @@ from fuser_dist.codegen.segment import Segment
 from fuser_dist.ir.dtypes import HALVES
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.fusion import Fusion, rewrite
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.ir.library import product_seconds
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.ir.target import Rates, Target
-from fuser_dist.lowering.local.gemm import Gemm, leading_dimension
+from fuser_dist.lowering.local.gemm import Gemm, storage
 from fuser_dist.lowering.local.joins import Join
 from fuser_dist.lowering.local.layouts import Arrangement
 from fuser_dist.ops.arguments import replaced
 from fuser_dist.ops.quantizing import trimmed
 from fuser_dist.ops.tensor_view import TensorView, apply
-from fuser_dist.plan.buffers import ALIGNMENT, Buffer, Place, Role
+from fuser_dist.plan.buffers import Buffer, Place, Role
 
 # The slow kernels work on whole tiles, and take another launch's time to start. Their arithmetic
 # and their traffic take so many times longer, on boundaries of 2 bytes and on wider ones.
@@ -37,13 +38,16 @@ def align_products(
 ) -> Fusion | None:
     """The program that was arranged, with padding for the products that gain by it, if any do."""
     calls = [node for node in work if isinstance(node, Node)]
+    unaligned = {node: own for node in calls if (own := _unaligned(node, arrangement))}
+    if not unaligned:
+        return None
     transfers = [node for node in calls if node.op.kind is Kind.COLLECTIVE]
     places = (arrangement.place_of(t) for node in transfers for t in node.inputs + node.outputs)
     travelling = {place.buffer for place in places if place}
     chosen = {
         node.outputs[0]: matrices
-        for node in calls
-        if (matrices := _matrices(node, arrangement)) and _gains(matrices, travelling, target.rates)
+        for node, matrices in unaligned.items()
+        if _gains(matrices, travelling, target.rates)
     }
     stored: dict[tuple[Place, Shape], TensorView] = {}  # so that products share a padded matrix
 
@@ -71,16 +75,18 @@ def align_products(
     return rewrite(arrangement.old, visit) if chosen else None
 
 
-def _matrices(node: Node, arrangement: Arrangement) -> list[Place] | None:
-    """Where both operands and the result lie, if padding would align all of them."""
+def _unaligned(node: Node, arrangement: Arrangement) -> list[Place] | None:
+    """Where both operands and the result lie, if some are unaligned and padding would mend it."""
     op = node.op
     if not isinstance(op, Gemm) or op.bias or op.gelu or node.inputs[0].dtype not in HALVES:
         return None
     tensors = *node.inputs[:2], node.outputs[0]
     a, b, result = (arrangement.place_of(t) or arrangement.ensure_place(t) for t in tensors)
+    if min(map(_boundary, (a, b, result))) == VECTOR_BYTES:
+        return None
     # A result stays where it is unless it grows, and a total that is added to cannot grow.
     can_move = op.adds is None and _padded_shapes(a, b, result)[2] != result.layout.shape
-    return [a, b, result] if can_move or _boundary(result) == ALIGNMENT else None
+    return [a, b, result] if can_move or _boundary(result) == VECTOR_BYTES else None
 
 
 def _padded_shapes(a: Place, b: Place, result: Place) -> list[Shape]:
@@ -89,16 +95,13 @@ def _padded_shapes(a: Place, b: Place, result: Place) -> list[Shape]:
     columns = b.layout.shape[2]
     if _is_row_major(a) or not _is_row_major(b):
         terms = _rounded(terms)
-    if _boundary(result) < ALIGNMENT:
+    if _boundary(result) < VECTOR_BYTES:
         rows, columns = rows if _is_row_major(result) else _rounded(rows), _rounded(columns)
     return [(batch, rows, terms), (batch, terms, columns), (batch, rows, columns)]
 
 
 def _gains(places: Sequence[Place], travelling: Collection[Buffer], rates: Rates) -> bool:
     a, b, result = places
-    boundary = min(map(_boundary, places))
-    if boundary == ALIGNMENT:
-        return False
     batch, *extents = *a.layout.shape, b.layout.shape[2]
     memory = sum(place.nbytes for place in places) / rates.memory_bytes
 
@@ -113,13 +116,13 @@ def _gains(places: Sequence[Place], travelling: Collection[Buffer], rates: Rates
             passes = _COPY_PASSES if is_copied else _TEMPORARY_PASSES
             launches = is_copied + (place is not result)  # an operand's zeros take one
             padded += passes * place.nbytes / rates.memory_bytes + launches * rates.kernel_seconds
-    of_arithmetic, of_memory = _SLOWDOWNS[boundary > 2]
+    of_arithmetic, of_memory = _SLOWDOWNS[min(map(_boundary, places)) > 2]
     slow = max(of_arithmetic * arithmetic(_SLOW_TILE), of_memory * memory)
     return _LEAST_GAIN * padded < slow + rates.kernel_seconds
 
 
 def _must_move(place: Place, shape: Shape) -> bool:
-    return _boundary(place) < ALIGNMENT or shape != place.layout.shape
+    return _boundary(place) < VECTOR_BYTES or shape != place.layout.shape
 
 
 def _with_zeros(x: TensorView, shape: Shape) -> TensorView:
@@ -131,17 +134,15 @@ def _with_zeros(x: TensorView, shape: Shape) -> TensorView:
 
 
 def _is_row_major(place: Place) -> bool:
-    found = leading_dimension(place.layout)
-    return found is None or found[0]
+    return storage(place)[0]
 
 
 def _boundary(place: Place) -> int:
     """In bytes, on which all its lines start and end."""
-    layout = place.layout
-    steps = [s for n, s in zip(layout.shape, layout.strides, strict=True) if n > 1 and s != 1]
+    layout, itemsize = place.layout, place.dtype.itemsize
     length = layout.shape[2 if _is_row_major(place) else 1]
-    return math.gcd(ALIGNMENT, *(n * place.dtype.itemsize for n in (length, layout.offset, *steps)))
+    return math.gcd(layout.boundary(itemsize), length * itemsize)
 
 
-def _rounded(extent: int, multiple: int = ALIGNMENT // 2) -> int:
+def _rounded(extent: int, multiple: int = VECTOR_BYTES // 2) -> int:
     return extent + -extent % multiple

@@ -13,7 +13,7 @@ from fuser_dist.codegen.product_op import ProductOp
 from fuser_dist.ir.dtypes import FLOATS, HALVES, DType, in_tf32
 from fuser_dist.ir.factors import Shape
 from fuser_dist.ir.index import Index
-from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.layout import VECTOR_BYTES, Layout
 from fuser_dist.ir.library import LibraryOp, product_seconds
 from fuser_dist.ir.nodes import Kind, Node, Reader, Tensor, Type
 from fuser_dist.ir.target import Rates
@@ -21,7 +21,7 @@ from fuser_dist.lowering.local.offers import Offer, Surroundings
 from fuser_dist.ops.contraction import Contract
 from fuser_dist.ops.neural import TanhGelu
 from fuser_dist.ops.tensor_view import TensorView, apply_all
-from fuser_dist.plan.buffers import ALIGNMENT
+from fuser_dist.plan.buffers import Place
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Gemm(ProductOp):
 
     def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
         if self.bias or self.gelu:
-            if not layout.is_aligned(ALIGNMENT // dtype.itemsize):
+            if layout.boundary(dtype.itemsize) < VECTOR_BYTES:
                 return False
             if len(layout.shape) == 1 or result is not None:
                 return layout.is_dense
@@ -89,6 +89,13 @@ def leading_dimension(layout: Layout) -> tuple[bool, int] | None:
         if (length == 1 or layout.strides[inner] == 1) and step >= length:
             return row_major, step
     return None
+
+
+def storage(place: Place) -> tuple[bool, int]:
+    """The `leading_dimension` of a place that a product has accepted."""
+    found = leading_dimension(place.layout)
+    assert found is not None
+    return found
 
 
 def offer_gemm(node: Node, around: Surroundings) -> Offer | str | None:

@@ -9,11 +9,11 @@ from functools import partial
 from typing import NamedTuple
 
 from fuser_dist.ir.fusion import Fusion, Rewriter
-from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.layout import VECTOR_BYTES, Layout
 from fuser_dist.ir.nodes import Kind, Node, Tensor
 from fuser_dist.lowering.local.joins import Join
 from fuser_dist.ops.pointwise import Copy
-from fuser_dist.plan.buffers import ALIGNMENT, Buffer, Place, Role
+from fuser_dist.plan.buffers import Buffer, Place, Role
 
 BARRIERS = (Kind.LIBRARY, Kind.COLLECTIVE)
 _MOST_NESTED = 64  # concatenations that one need travels through
@@ -150,7 +150,7 @@ class Arrangement(Rewriter):
         Strides and alignment stay as they are, so the steps that accepted the old place still do.
         """
         fills = old.nbytes == old.buffer.nbytes and old.layout.offset == 0
-        aligned = new.layout.offset * new.dtype.itemsize % ALIGNMENT == 0
+        aligned = new.layout.offset * new.dtype.itemsize % VECTOR_BYTES == 0
         movable = old.buffer.role is Role.TEMPORARY and fills and aligned
         if not movable or not old.layout.walks_like(new.layout):
             return None
@@ -228,7 +228,7 @@ def _turned_like(tensor: Tensor, views: Sequence[Node], source: Layout) -> Layou
     """The layout with the last two axes swapped, if a copy to it keeps the source's fastest axis
     and has aligned rows. A GEMM takes it as well, and the copy then transposes nothing."""
     shape, count = tensor.shape, len(tensor.shape)
-    if count < 2 or min(shape[-2:]) < 2 or shape[-2] * tensor.dtype.itemsize % ALIGNMENT:
+    if count < 2 or min(shape[-2:]) < 2 or shape[-2] * tensor.dtype.itemsize % VECTOR_BYTES:
         return None
     turned = Layout.dense(shape, (*range(count - 2), count - 1, count - 2))
     rest = list(views)  # from the first that strides cannot say

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fuser_dist.codegen.generate import generate
-from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.codegen.launch import Launch
 from fuser_dist.codegen.one_shot import OneShot
 from fuser_dist.codegen.peers import ONE_SHOT
 from fuser_dist.codegen.segment import Segment
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.ir.target import Rates, Target
 from fuser_dist.lowering.local.emit import problem_of
 from fuser_dist.lowering.memory.overwriting import Work

@@ -12,7 +12,7 @@ from fuser_dist import ops
 from fuser_dist.errors import BackendError
 from fuser_dist.ir.dtypes import DType
 from fuser_dist.ir.factors import Shape
-from fuser_dist.ir.layout import Layout
+from fuser_dist.ir.layout import VECTOR_BYTES, Layout
 from fuser_dist.ir.library import LibraryOp, product_seconds
 from fuser_dist.ir.nodes import Node, Tensor, Type
 from fuser_dist.ir.target import Rates
@@ -21,7 +21,6 @@ from fuser_dist.lowering.local.offers import Offer, Surroundings
 from fuser_dist.ops.quantizing import BLOCK, padded, trimmed
 from fuser_dist.ops.scaled_product import ScaledProduct
 from fuser_dist.ops.tensor_view import TensorView, apply
-from fuser_dist.plan.buffers import ALIGNMENT
 
 _FIRST_WITH_FP8, _HOPPER = 89, 90
 _SCALES_IN_LINE = 4  # a line of a weight's scales holds a multiple of this many
@@ -56,7 +55,7 @@ class ScaledGemm(LibraryOp):
         return product_seconds(math.prod(shapes[0]) * shapes[1][1], dtype, rates)
 
     def accepts(self, layout: Layout, dtype: DType, result: int | None) -> bool:
-        if not layout.is_aligned(ALIGNMENT // dtype.itemsize):
+        if layout.boundary(dtype.itemsize) < VECTOR_BYTES:
             return False
         if result is None:
             return layout.is_dense
@@ -93,9 +92,9 @@ def _emit(
     a, b, of_a, of_b = (ops.reshape(TensorView(t), (-1, *t.shape[-2:])) for t in operands)
 
     def of_runs(scales: TensorView) -> TensorView:
-        return padded(ops.matrix_transpose(scales), ALIGNMENT)
+        return padded(ops.matrix_transpose(scales), VECTOR_BYTES)
 
     of_b = padded(of_b, _SCALES_IN_LINE) if op.square else of_runs(of_b)
-    codes = (padded(x, ALIGNMENT, ALIGNMENT) for x in (a, b))
+    codes = (padded(x, VECTOR_BYTES, VECTOR_BYTES) for x in (a, b))
     result = apply(gemm, *codes, of_runs(of_a), of_b)
     return [ops.reshape(trimmed(result, (a.shape[0], *shape[-2:])), shape).tensor]

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fuser_dist import ops
-from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.codegen.meeting import LONGEST_ROW
 from fuser_dist.codegen.peers import ROUTED
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.ir.nodes import Shard, Tensor
 from fuser_dist.lowering.spmd.moves import Collective, Communicating, absent
 from fuser_dist.ops.tensor_view import TensorView, apply

@@ -9,10 +9,10 @@ from typing import Any
 import cupy
 import numpy as np
 
-from fuser_dist.codegen.indexer import VECTOR_BYTES
 from fuser_dist.collectives.communicator import Intent
 from fuser_dist.errors import BackendError, warn
 from fuser_dist.ir.dtypes import as_dtype
+from fuser_dist.ir.layout import VECTOR_BYTES
 from fuser_dist.plan.plan import RankPlan
 from fuser_dist.plan.steps import Step
 from fuser_dist.runtime.backend import Block, Executable, Lent

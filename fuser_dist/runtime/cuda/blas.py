@@ -13,7 +13,7 @@ from nvmath.bindings import cublasLt as lt
 from fuser_dist.errors import BackendError
 from fuser_dist.ir.dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32, FLOAT64, HALVES
 from fuser_dist.ir.target import Target
-from fuser_dist.lowering.local.gemm import Gemm, leading_dimension
+from fuser_dist.lowering.local.gemm import Gemm, storage
 from fuser_dist.plan.buffers import Place
 from fuser_dist.plan.steps import Kernel
 from fuser_dist.runtime.cuda.releases import owned
@@ -211,12 +211,6 @@ def _price(choice: np.ndarray, batch: int, extents: Sequence[int], free: int) ->
     counts = [-(-n // (side * c)) * c for n, side, c in zip(extents, tile, cluster, strict=True)]
     waves = -(-batch * math.prod(counts) // free)
     return waves * (math.prod(tile) + _EDGE_PRICE * sum(tile))
-
-
-def storage(place: Place) -> tuple[bool, int]:
-    found = leading_dimension(place.layout)
-    assert found is not None
-    return found
 
 
 class GemmCall:

@@ -11,6 +11,7 @@ from nvmath.bindings import cublasLt as lt
 from fuser_dist.errors import BackendError
 from fuser_dist.ir.dtypes import FLOAT32
 from fuser_dist.ir.target import Target
+from fuser_dist.lowering.local.gemm import storage
 from fuser_dist.lowering.local.scaled_gemm import ScaledGemm
 from fuser_dist.plan.steps import Kernel
 from fuser_dist.runtime.cuda.blas import (
@@ -20,7 +21,6 @@ from fuser_dist.runtime.cuda.blas import (
     Described,
     set_attribute,
     small_cluster,
-    storage,
 )
 from fuser_dist.runtime.cuda.releases import owned
 
